@@ -1,0 +1,66 @@
+"""Vet another library's memory, and order its stream with ours, before an array wraps it."""
+
+from typing import NamedTuple
+
+from cuda.core import Stream
+
+from devarray import _memory
+from devarray._context import CPU, CUDA, Lane, StreamLike, current_ordinal, lane_for, residence_of
+from devarray._heap import heap_of
+from devarray._hold import hold_on
+from devarray._layout import Layout
+from devarray._slabs import UNIT
+
+WHOLE_DEVICE = -1
+
+
+class Foreign(NamedTuple):
+    """Memory as a protocol describes it."""
+
+    address: int
+    layout: Layout
+    readonly: bool
+    # The stream with pending work on it; None if there is none, WHOLE_DEVICE if nobody says.
+    pending: int | None
+
+
+def vet(
+    foreign: Foreign, stream: StreamLike | None, error: type[Exception], ordinal: int | None = None
+) -> tuple[Lane, int]:
+    """The lane and the kind of memory, or `error`. Touches nothing."""
+    address, layout = foreign.address, foreign.layout
+    if not layout.nbytes:
+        return lane_for(stream, ordinal), CUDA
+    current_ordinal()  # starts the driver, or says that there is none
+    kind, owner, start, end = residence_of(address)
+    if kind == CPU:
+        raise error(
+            f"address {address:#x} is ordinary host memory or has been freed, so a device cannot "
+            "use it; upload host data with DeviceArray.from_numpy()"
+        )
+    lane = lane_for(stream, owner if kind == CUDA else ordinal)
+    heap = heap_of(lane.gpu)
+    block = heap.block_at(address) or heap.block_at(start + UNIT)
+    if block and block.start <= address < block.end:  # ours, so leave out the guards
+        start, end = block.address, block.data_end
+    low, high = layout.bounds
+    if address + low < start or address + high > end:
+        raise error(
+            f"{layout} with strides {layout.strides} covers bytes {address + low - start} to "
+            f"{address + high - start} of an allocation of {end - start} bytes; "
+            "the producer's shape, strides or pointer is wrong"
+        )
+    return lane, kind
+
+
+def adopt(foreign: Foreign, lane: Lane, kind: int, producer: object) -> _memory.Lease:
+    """Wait for the producer's work. Ours always ends before it returns, which orders the rest."""
+    pending = foreign.pending
+    if pending is not None and foreign.layout.nbytes:
+        with lane.gpu.current():
+            if pending != WHOLE_DEVICE and (hold := hold_on(lane)):
+                lane.stream.wait(Stream.from_handle(pending))
+                hold.mark()
+            else:
+                heap_of(lane.gpu).wait(None if pending == WHOLE_DEVICE else pending)
+    return _memory.borrow(lane, foreign.layout, foreign.address, kind, producer)

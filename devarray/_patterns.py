@@ -1,0 +1,117 @@
+"""The bytes of poison and of guards, chosen for each dtype so that using them shows."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from devarray._layout import words
+
+GUARD = 256
+
+# 0x7FFA is a quiet NaN as float16 and bfloat16 and, repeated, as float32 and float64. It is not a
+# NaN that hardware or NumPy produces, and it survives a view as another dtype.
+_POISON = b"\xfa\x7f"
+_INT8_POISON = 0x9B
+# Large as any type, and without the bytes that programs like to write. 47 of them: a prime.
+_GUARD_BYTES = np.array(
+    [b for b in range(0xC1, 0xFE) if b not in bytes.fromhex("c3cccdd5dadddee4e5eaebeeeffa")],
+    np.uint8,
+)
+
+
+def is_float(dtype: np.dtype) -> bool:
+    """Real or complex, including ml_dtypes' types that have a NaN."""
+    return dtype.kind in "fc" or (dtype.isbuiltin == 2 and _has_nan(dtype))
+
+
+@functools.cache
+def _has_nan(dtype: np.dtype) -> bool:
+    with np.errstate(all="ignore"):
+        return "float" in dtype.name and bool(np.isnan(np.array(np.nan).astype(dtype)))
+
+
+def _bits(value: float, dtype: np.dtype) -> np.ndarray:
+    array = np.zeros(1, dtype)
+    array[0] = value
+    return array.view(np.uint8)
+
+
+def _each_number(
+    rows: np.ndarray, dtype: np.dtype, mark: Callable[[np.ndarray, np.dtype], None]
+) -> None:
+    """Call `mark` on the bytes of each number within `rows`, whose last axis is one element."""
+    if dtype.kind == "c":
+        dtype = np.dtype((np.zeros((), dtype).real.dtype, 2))
+    if dtype.itemsize == 0:
+        return
+    if dtype.subdtype:
+        _each_number(rows.reshape(*rows.shape[:-1], -1, dtype.base.itemsize), dtype.base, mark)
+    elif dtype.fields:
+        for field, offset, *_ in dtype.fields.values():
+            _each_number(rows[..., offset : offset + field.itemsize], field, mark)
+    else:
+        mark(rows, dtype)
+
+
+def _mark_poison(rows: np.ndarray, dtype: np.dtype) -> None:
+    rows[...] = np.resize(np.frombuffer(_POISON, np.uint8), dtype.itemsize)
+    if dtype.kind == "U":  # NumPy cannot print an invalid code point
+        rows[...] = np.array(["\ufffd" * (dtype.itemsize // 4)], dtype).view(np.uint8)
+    elif dtype == np.int8:
+        rows[...] = _INT8_POISON
+    elif is_float(dtype):
+        nan = _bits(np.nan, dtype)
+        rows |= nan
+        if not np.isnan(rows.copy().view(dtype)).all():  # some float8 types have only one NaN
+            rows[...] = nan
+
+
+def _mark_guard(rows: np.ndarray, dtype: np.dtype) -> None:
+    if is_float(dtype) and dtype.itemsize > 1:
+        # A signalling NaN, because arithmetic gives a quiet one back with the same bits.
+        infinity = _bits(np.inf, dtype)
+        rows &= ~(_bits(-0.0, dtype) | _bits(np.nan, dtype))
+        rows |= infinity
+    elif is_float(dtype) or dtype.kind in "imM":
+        rows[..., 0 if dtype.byteorder == ">" else -1] &= 0x7F
+
+
+@functools.lru_cache(256)
+def poison(dtype: np.dtype) -> bytes:
+    """What unwritten memory holds, to be repeated: one element, or two if they are raw bytes."""
+    if dtype.names is None and dtype.kind in "buSV" and not is_float(dtype):
+        return _POISON * (dtype.itemsize if dtype.itemsize % 2 else dtype.itemsize // 2)
+    element = np.resize(np.frombuffer(_POISON, np.uint8), (1, dtype.itemsize))
+    _each_number(element, dtype, _mark_poison)
+    return element.tobytes()
+
+
+def is_poison(array: np.ndarray) -> np.ndarray:
+    elements = words(np.frombuffer(poison(array.dtype), array.dtype))
+    return np.any([(words(array) == element).all(-1) for element in elements], axis=0)
+
+
+def tile(pattern: bytes, offset: int, size: int) -> bytes:
+    """`size` bytes of the endless repetition of `pattern`."""
+    offset %= len(pattern)
+    return (pattern * -(-(offset + size) // len(pattern)))[offset : offset + size]
+
+
+@functools.lru_cache(256)
+def guard_tape(dtype: np.dtype) -> tuple[bytes, range]:
+    """A run of distinct guard elements, and the offsets at which an array may cut it in two.
+
+    What precedes the cut goes before the array and what follows it after. Successive arrays take
+    successive cuts, so no guard element of one matches the one at the same place in the next.
+    """
+    if dtype.itemsize > 1024:
+        return guard_tape(np.dtype(np.float32))
+    size, base = dtype.itemsize, len(_GUARD_BYTES)
+    period = base**2 if 1 < size <= 32 else base
+    margin = -(-2 * GUARD // size)
+    index = np.arange(2 * (period + margin))[:, None]
+    position = np.arange(size)
+    rows = _GUARD_BYTES[(index + position * (7 + index // base)) % base]
+    _each_number(rows, dtype, _mark_guard)
+    return rows.tobytes(), range(margin * size, (margin + 2 * period) * size, 2 * size)

@@ -1,0 +1,176 @@
+"""Pinned host memory, through which every byte passes between NumPy and a device.
+
+Only these buffers ever meet DMA and they are never freed, so an interrupted transfer cannot write
+to memory that Python has released.
+"""
+
+import contextlib
+import ctypes
+import os
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+from cuda.bindings import driver as cu
+
+from devarray._context import LOCK, Gpu
+from devarray._driver import ok
+
+CHUNK = 2 << 20
+SMALL_MAILBOX = 256 << 10
+_BYTES_PER_THREAD = 4 << 20  # below this a thread costs more than it saves
+_MAX_THREADS = 8
+
+
+class Pinned:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.address = int(ok(cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_PORTABLE)))
+        self.view = memoryview((ctypes.c_char * size).from_address(self.address)).cast("B")
+
+
+class Piece(Protocol):
+    """At most CHUNK bytes of a transfer."""
+
+    size: int
+
+    def on_host(self, buffer: Pinned) -> None: ...
+    def on_device(self, buffer: Pinned, stream: Any) -> None: ...
+
+
+class _Mailbox:
+    """One buffer for transfers that need a single round trip. Use it under LOCK."""
+
+    def __init__(self) -> None:
+        self.buffer: Pinned | None = None
+        self.in_flight: Gpu | None = None
+
+    def open(self, size: int) -> Pinned:
+        if self.in_flight:  # the last transfer was interrupted
+            cu.cuStreamSynchronize(self.in_flight.handle)
+            self.in_flight = None
+        if self.buffer is None or self.buffer.size < size:
+            self.buffer = Pinned(SMALL_MAILBOX if size <= SMALL_MAILBOX else CHUNK)
+        return self.buffer
+
+    def exchange(self, gpu: Gpu, spans: Iterable[Sequence[int]], *, upload: bool) -> None:
+        """Copy consecutive bytes of the open buffer to or from each (address, size), and wait."""
+        host = self.buffer.address  # type: ignore[union-attr]
+        self.in_flight = gpu
+        for address, size in spans:
+            to, source = (address, host) if upload else (host, address)
+            ok(cu.cuMemcpyAsync(to, source, size, gpu.handle))
+            host += size
+        ok(cu.cuStreamSynchronize(gpu.handle))
+        self.in_flight = None
+
+    def send(self, gpu: Gpu, spans: Iterable[Sequence[int]], data: bytes) -> None:
+        self.open(len(data)).view[: len(data)] = data
+        self.exchange(gpu, spans, upload=True)
+
+    def fetch(self, gpu: Gpu, spans: Iterable[Sequence[int]], total: int) -> memoryview:
+        """The result is valid until LOCK is released."""
+        view = self.open(total).view
+        self.exchange(gpu, spans, upload=False)
+        return view
+
+    def move(self, gpu: Gpu, piece: Piece, upload: bool) -> None:
+        buffer = self.open(piece.size)
+        if upload:
+            piece.on_host(buffer)
+        self.in_flight = gpu
+        piece.on_device(buffer, gpu.handle)
+        self.exchange(gpu, (), upload=upload)
+        if not upload:
+            piece.on_host(buffer)
+
+
+class _Channel:
+    """Two buffers and a stream: the host copies one piece while the device copies another."""
+
+    def __init__(self) -> None:
+        self.busy = threading.RLock()
+        self.buffers = Pinned(CHUNK), Pinned(CHUNK)
+        self.streams: dict[Gpu, Any] = {}
+
+    def run(self, gpu: Gpu, pieces: Iterator[Piece], upload: bool) -> None:
+        if gpu not in self.streams:
+            self.streams[gpu] = gpu.device().create_stream()
+        stream = self.streams[gpu]
+        arriving: tuple[Piece, Pinned] | None = None
+        for turn, piece in enumerate(pieces):
+            buffer = self.buffers[turn % 2]
+            if upload:
+                piece.on_host(buffer)
+            stream.sync()
+            piece.on_device(buffer, stream.handle)
+            if arriving:
+                arriving[0].on_host(arriving[1])
+            arriving = None if upload else (piece, buffer)
+        stream.sync()
+        if arriving:
+            arriving[0].on_host(arriving[1])
+
+    def settle(self, gpu: Gpu) -> None:
+        with self.busy:
+            if gpu in self.streams:
+                cu.cuStreamSynchronize(self.streams[gpu].handle)
+
+
+mailbox = _Mailbox()
+_channels: list[_Channel] = []
+_pipeline_lock = threading.Lock()
+_helpers = ThreadPoolExecutor(_MAX_THREADS - 1, "devarray")  # starts threads on demand
+
+
+def move(gpu: Gpu, pieces: list[Piece], upload: bool) -> None:
+    """Transfer every piece and wait. On return, by any route, nothing is still copying."""
+    if len(pieces) == 1:
+        with LOCK:
+            return mailbox.move(gpu, pieces[0], upload)
+    total = sum(piece.size for piece in pieces)
+    threads = max(1, min(total // _BYTES_PER_THREAD, len(os.sched_getaffinity(0)), _MAX_THREADS))
+    with _pipeline_lock:
+        while len(_channels) < threads:
+            _channels.append(_Channel())
+        _run_pipeline(gpu, deque(pieces), _channels[:threads], upload)
+
+
+def _run_pipeline(gpu: Gpu, queue: deque[Piece], channels: list[_Channel], upload: bool) -> None:
+    errors: list[BaseException] = []
+
+    def take() -> Iterator[Piece]:
+        with contextlib.suppress(IndexError):
+            while not errors:
+                yield queue.popleft()
+
+    def work(channel: _Channel) -> None:
+        with channel.busy:
+            try:
+                if queue and not errors:  # a helper may start after the transfer has ended
+                    with gpu.current():
+                        channel.run(gpu, take(), upload)
+            except BaseException as error:
+                errors.append(error)
+
+    try:
+        with contextlib.suppress(RuntimeError):  # no threads start while Python exits
+            for channel in channels[1:]:
+                _helpers.submit(work, channel)
+        work(channels[0])
+    except BaseException as error:
+        errors.append(error)
+    while channels:
+        try:
+            channels[-1].settle(gpu)
+            channels.pop()
+        except KeyboardInterrupt as error:
+            errors.append(error)
+    if errors:
+        try:
+            raise errors[0]
+        finally:
+            queue.clear()
+            errors.clear()  # the traceback refers to this list, and would keep the arrays alive
