@@ -1,0 +1,83 @@
+"""CuPy's spellings over DeviceArray: memory is on the device, and NumPy does the arithmetic."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from devarray.cupy import _host, _modules, _views, cuda, random, testing
+from devarray.cupy._creation import (
+    array,
+    asanyarray,
+    asarray,
+    ascontiguousarray,
+    asfortranarray,
+    asnumpy,
+    copy,
+    empty,
+    empty_like,
+    from_dlpack,
+    fromDlpack,
+    full,
+    full_like,
+    ones,
+    ones_like,
+    zeros,
+    zeros_like,
+)
+from devarray.cupy._ndarray import ndarray
+from devarray.cupy.cuda import is_available
+from devarray.cupy.cuda.memory import get_default_memory_pool, get_default_pinned_memory_pool
+
+# The CuPy release that this follows, for suites that ask for a minimum version.
+__version__ = "14.0.0"
+__all__ = [
+    "array", "asanyarray", "asarray", "ascontiguousarray", "asfortranarray", "asnumpy", "copy",
+    "cuda", "empty", "empty_like", "fromDlpack", "from_dlpack", "full", "full_like", "fuse",
+    "get_array_module", "get_default_memory_pool", "get_default_pinned_memory_pool",
+    "is_available", "ndarray", "ones", "ones_like", "random", "testing", "zeros", "zeros_like",
+]  # fmt: skip
+
+_NEED_A_COMPILER = {
+    "RawKernel": "compile with cuda.core.Program and pass array.data.ptr to cuda.core.launch",
+    "RawModule": "compile with cuda.core.Program and pass array.data.ptr to cuda.core.launch",
+    "ElementwiseKernel": "write the expression with array operators, or use cuda.compute",
+    "ReductionKernel": "use .sum() and the like, or cuda.compute",
+    "vectorize": "use numpy.vectorize on cp.asnumpy(array)",
+}
+
+linalg = _modules.forwarding("linalg", np.linalg)
+fft = _modules.forwarding("fft", np.fft)
+lib = _modules.module(
+    "lib",
+    stride_tricks=_modules.module(
+        "lib.stride_tricks",
+        as_strided=_views.as_strided,
+        sliding_window_view=_views.on_placeholder(np.lib.stride_tricks.sliding_window_view),
+    ),
+)
+exceptions = _modules.module(
+    "exceptions", **{n: getattr(np.exceptions, n) for n in np.exceptions.__all__}
+)
+
+
+def get_array_module(*arrays: object) -> types.ModuleType:
+    import devarray.cupy
+
+    return devarray.cupy if any(isinstance(a, ndarray) for a in arrays) else np
+
+
+def fuse(function: Callable | None = None, *, kernel_name: str | None = None) -> Callable:
+    """Fusion changes only speed, so the function stays as it is."""
+    return function or (lambda function: function)
+
+
+def __getattr__(name: str) -> Any:
+    value: Any
+    if name in _NEED_A_COMPILER:
+        value = _modules.needs_cupy(name, _NEED_A_COMPILER[name])
+    else:
+        value = _views.FUNCTIONS.get(name) or _host.counterpart(np, name)
+    globals()[name] = value
+    return value

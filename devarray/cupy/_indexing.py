@@ -1,0 +1,86 @@
+"""Indexing and assignment with CuPy's rules."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from devarray._array import DeviceArray
+from devarray._layout import basic_index
+from devarray.cupy import _creation, _host
+
+
+def get(a: Any, key: Any) -> Any:
+    items = key if isinstance(key, tuple) else (key,)
+    if any(isinstance(item, DeviceArray) for item in items) or (index := basic_index(key)) is None:
+        return _host.call(lambda host, key: np.array(host[_wrapped(key, host.shape)]), a, key)
+    return a._view(a._layout.template[index])
+
+
+def put(a: Any, key: Any, value: Any) -> None:
+    if (index := basic_index(key)) is not None:
+        return _assign(a._view(a._layout.template[index]), value)
+
+    def scatter(host: np.ndarray, key: Any, value: Any) -> None:
+        host[_wrapped(key, host.shape)] = _creation.cast(value, host.dtype)
+
+    _host.call(scatter, a, key, value)
+
+
+def _assign(target: Any, value: Any) -> None:
+    source = _creation.on_device(value)
+    if source is not None and (source.shape, source.dtype, source.device) == (
+        target.shape,
+        target.dtype,
+        target.device,
+    ):
+        return target._write(source)
+    host = _creation.cast(
+        _host.Mirrors().download(value if source is None else source), target.dtype
+    )
+    while host.ndim > target.ndim and len(host) == 1:
+        host = host[0, ...]
+    target._write(np.broadcast_to(host, target.shape))
+
+
+def _wrapped(key: Any, shape: tuple[int, ...]) -> tuple:
+    """`key` with its integer arrays wrapped around, which CuPy does instead of raising."""
+    items = [
+        np.asarray(item, None if len(item) else int) if isinstance(item, list | tuple) else item
+        for item in (key if isinstance(key, tuple) else (key,))
+    ]
+    widths = [
+        0 if item is None or item is ... else np.ndim(item) if np.asarray(item).dtype == bool else 1
+        for item in items
+    ]
+    axis = 0
+    for position, (item, width) in enumerate(zip(items, widths, strict=True)):
+        if (
+            isinstance(item, np.ndarray)
+            and item.dtype.kind in "iu"
+            and axis < len(shape)
+            and shape[axis]
+        ):
+            items[position] = item.astype(np.int64) % shape[axis]
+        axis += max(0, len(shape) - sum(widths)) if item is ... else width
+    return tuple(items)
+
+
+class Flat:
+    """`a.flat`."""
+
+    def __init__(self, base: Any) -> None:
+        self.base = base
+
+    def __len__(self) -> int:
+        return math.prod(self.base.shape)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.base.flatten())
+
+    def __getitem__(self, key: Any) -> Any:
+        return _host.call(lambda host, key: host.flat[key], self.base, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _host.call(lambda host, *item: host.flat.__setitem__(*item), self.base, key, value)

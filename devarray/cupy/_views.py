@@ -1,0 +1,71 @@
+"""Functions that give views. NumPy works them out on a placeholder, so no data moves."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from devarray.cupy import _creation, _host, _ndarray
+
+
+def on_placeholder(function: Callable) -> Callable:
+    def view(a: Any, *args: Any, **kwargs: Any) -> Any:
+        a = a if isinstance(a, _ndarray.ndarray) else _creation.asarray(a)
+        mirrors = _host.Mirrors()
+        named = {name: mirrors.download(value) for name, value in kwargs.items()}
+        made = _host.without_reading(function, a._layout.template, *mirrors.download(args), **named)
+        return [a._view(part) for part in made] if isinstance(made, list) else a._view(made)
+
+    return view
+
+
+def as_strided(x: Any, shape: Any = None, strides: Any = None) -> Any:
+    strides = x.strides if strides is None else strides
+    return _ndarray.ndarray(x.shape if shape is None else shape, x.dtype, x.data, strides)
+
+
+def _at_least(function: Callable) -> Callable:
+    def each(*arrays: Any) -> Any:
+        views = tuple(map(on_placeholder(function), arrays))
+        return views[0] if len(views) == 1 else views
+
+    return each
+
+
+def _broadcast_arrays(*arrays: Any) -> tuple:
+    shape = np.broadcast_shapes(*map(np.shape, arrays))
+    return tuple(FUNCTIONS["broadcast_to"](array, shape) for array in arrays)
+
+
+def _diag(v: Any, k: int = 0) -> Any:
+    return FUNCTIONS["diagonal"](v, k) if np.ndim(v) == 2 else _host.call(np.diag, v, k)
+
+
+def _reshape(
+    a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None, copy: bool | None = None
+) -> Any:
+    return _creation.asarray(a).reshape(
+        newshape if shape is None else shape, order=order, copy=copy
+    )
+
+
+# A function listed here must never read an element of its first argument.
+FUNCTIONS: dict[str, Callable] = {
+    name: on_placeholder(getattr(np, name))
+    for name in (
+        "array_split", "broadcast_to", "diagonal", "dsplit", "expand_dims", "fliplr", "flipud",
+        "hsplit", "matrix_transpose", "moveaxis", "permute_dims", "real", "rollaxis", "rot90",
+        "split", "squeeze", "swapaxes", "transpose", "vsplit",
+    )
+}  # fmt: skip
+FUNCTIONS |= {f"atleast_{n}d": _at_least(getattr(np, f"atleast_{n}d")) for n in (1, 2, 3)}
+FUNCTIONS |= {
+    "astype": lambda x, dtype, /, *, copy=True: x.astype(dtype, copy=copy),
+    "broadcast_arrays": _broadcast_arrays,
+    "diag": _diag,
+    "flip": on_placeholder(lambda m, axis=None: np.flip(m, axis) if m.ndim else m),
+    "imag": lambda val: _creation.asarray(val).imag,
+    "ravel": lambda a, order="C": _creation.asarray(a).ravel(order),
+    "reshape": _reshape,
+    "unstack": lambda x, /, *, axis=0: tuple(FUNCTIONS["moveaxis"](x, axis, 0)),
+}

@@ -1,0 +1,42 @@
+"""cupy.cuda: devices, streams, events and memory."""
+
+from devarray._driver import is_available
+from devarray.cupy.cuda import device, memory, runtime, stream
+from devarray.cupy.cuda.device import Device, get_device_id
+from devarray.cupy.cuda.memory import (
+    BaseMemory,
+    Memory,
+    MemoryAsyncPool,
+    MemoryPointer,
+    MemoryPool,
+    OutOfMemoryError,
+    UnownedMemory,
+    alloc,
+    get_allocator,
+    malloc_async,
+    malloc_managed,
+    set_allocator,
+    using_allocator,
+)
+from devarray.cupy.cuda.stream import (
+    Event,
+    ExternalStream,
+    Stream,
+    get_current_stream,
+    get_elapsed_time,
+)
+
+__all__ = [
+    "BaseMemory", "Device", "Event", "ExternalStream", "Memory", "MemoryAsyncPool",
+    "MemoryPointer", "MemoryPool", "OutOfMemoryError", "Stream", "UnownedMemory", "alloc",
+    "device", "get_allocator", "get_current_stream", "get_device_id", "get_elapsed_time",
+    "is_available", "malloc_async", "malloc_managed", "memory", "runtime", "set_allocator",
+    "stream", "using_allocator",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> object:
+    raise AttributeError(
+        f"devarray.cupy.cuda has no {name!r}: it has none of CuPy's compiler or libraries; "
+        "use cuda.core or cuda.bindings, or CuPy itself"
+    )

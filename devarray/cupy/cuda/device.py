@@ -1,0 +1,65 @@
+"""cupy.cuda.Device. The current device is the driver's, which is per thread."""
+
+import functools
+import threading
+from typing import Any, Self
+
+from devarray._context import compute_capability
+from devarray.cupy.cuda import runtime
+
+get_device_id = runtime.getDevice
+
+
+class _Previous(threading.local):
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+
+
+_previous = _Previous()
+
+
+@functools.total_ordering
+class Device:
+    def __init__(self, device: Any = None) -> None:
+        self.id = runtime.getDevice() if device is None else int(device)
+
+    def use(self) -> Self:
+        runtime.setDevice(self.id)
+        return self
+
+    def __enter__(self) -> Self:
+        previous = runtime.getDevice()
+        self.use()
+        _previous.ids.append(previous)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        runtime.setDevice(_previous.ids.pop())
+
+    def synchronize(self) -> None:
+        with self:
+            runtime.deviceSynchronize()
+
+    @property
+    def compute_capability(self) -> str:
+        return "".join(map(str, compute_capability(self.id)))
+
+    @property
+    def mem_info(self) -> tuple[int, int]:
+        with self:
+            return runtime.memGetInfo()
+
+    def __index__(self) -> int:
+        return self.id
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Device) and self.id == other.id
+
+    def __lt__(self, other: "Device") -> bool:
+        return self.id < other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"<CUDA Device {self.id}>"

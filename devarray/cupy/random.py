@@ -1,0 +1,80 @@
+"""NumPy's generators with CuPy's `dtype=`. A seed repeats a run, but not CuPy's numbers."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from devarray.cupy import _host
+
+_OWN_DTYPE = ("randint", "integers")
+_BELOW_ONE = ("rand", "random", "random_sample")
+
+
+def _draw(method: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    name = method.__name__
+    if name in _OWN_DTYPE or name == "shuffle":
+        return _host.call(method, *args, **kwargs)
+    dtype = kwargs.pop("dtype", None)
+    if args and (inspect.isclass(args[-1]) or isinstance(args[-1], np.dtype | str)):
+        *args, dtype = args  # type: ignore[assignment]
+
+    def sample(*args: Any, out: Any = None, **kwargs: Any) -> np.ndarray:
+        if out is not None and not args:
+            kwargs.setdefault("size", out.shape)
+        values = np.asarray(method(*args, **kwargs), dtype if out is None else out.dtype)
+        if name in _BELOW_ONE:  # rounding to a narrower float may reach 1
+            values = np.minimum(values, np.nextafter(values.dtype.type(1), 0))
+        if out is None:
+            return values
+        out[...] = values
+        return out
+
+    return _host.call(sample, *args, **kwargs)
+
+
+class _Source:
+    _numpy: Any
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(object.__getattribute__(self, "_numpy"), name)
+        return functools.partial(_draw, value) if callable(value) and name[0] != "_" else value
+
+
+class RandomState(_Source):
+    def __init__(self, seed: Any = None, method: object = None) -> None:
+        self.seed(seed)
+
+    def seed(self, seed: Any = None) -> None:
+        self._numpy = np.random.RandomState(np.random.MT19937(_host.Mirrors().download(seed)))
+
+
+class Generator(_Source):
+    def __init__(self, bit_generator: Any) -> None:
+        self._numpy = np.random.default_rng(bit_generator)
+
+
+XORWOW = MRG32k3a = Philox4x3210 = np.random.PCG64
+_state = RandomState()
+
+
+def default_rng(seed: Any = None) -> Generator:
+    return seed if isinstance(seed, Generator) else Generator(seed)
+
+
+def get_random_state() -> RandomState:
+    return _state
+
+
+def set_random_state(rs: RandomState) -> None:
+    global _state
+    _state = rs
+
+
+def __getattr__(name: str) -> Any:
+    name = "random_sample" if name in ("ranf", "sample") else name
+    if name.startswith("_") or not hasattr(np.random.RandomState, name):
+        raise AttributeError(f"devarray.cupy.random has no {name!r}; draw with NumPy and upload")
+    return lambda *args, **kwargs: getattr(_state, name)(*args, **kwargs)
