@@ -1,0 +1,43 @@
+"""Our own suite runs on the GPU if there is one, and otherwise on two simulated devices."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import devarray.simulator
+
+pytest_plugins = ["pytester"]
+
+_ABSENT = 3
+
+
+def pytest_configure(config):
+    if devarray.simulator.installed_devices() or config.getoption("devarray_require_gpu"):
+        return
+    # In a child, because a process that has loaded the real driver cannot simulate it.
+    probe = f"import devarray; raise SystemExit(0 if devarray.is_available() else {_ABSENT})"
+    if subprocess.run([sys.executable, "-c", probe]).returncode == _ABSENT:
+        devarray.simulator.install(2)
+        os.environ["DEVARRAY_SIMULATE"] = "2"
+
+
+def pytest_report_header():
+    simulated = devarray.simulator.installed_devices()
+    return f"this suite runs on {'the simulator' if simulated else 'the GPU'}"
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name == "examples":  # they stay free of our markers, for users to copy
+        item.add_marker(pytest.mark.real_gpu)
+
+
+def pytest_collection_modifyitems(items):
+    if devarray.simulator.installed_devices():
+        marker, reason = "real_gpu", "needs a real GPU"
+    else:
+        marker, reason = "simulated", "runs in a child process, on the simulator"
+    for item in items:
+        if item.get_closest_marker(marker):
+            item.add_marker(pytest.mark.skip(reason=reason))

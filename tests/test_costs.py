@@ -1,0 +1,111 @@
+"""What operations cost in driver calls, memory and threads, and what interrupts them."""
+
+import signal
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+from cuda.bindings import driver as cu
+from support import run_python, same, sample
+
+import devarray
+from devarray import DeviceArray, simulator
+
+
+def typical_test(host, stream):
+    a, b = (DeviceArray.from_numpy(host, stream=stream) for _ in range(2))
+    result = DeviceArray.empty(host.shape, host.dtype, stream=stream)
+    for array in (a, b, result):
+        array.__cuda_array_interface__  # noqa: B018
+    return result.to_numpy()
+
+
+def test_the_driver_calls_of_a_typical_test():
+    script = """
+        from test_costs import typical_test
+        Device().set_current()
+        host, stream = np.ones(1024, "f4"), Device().create_stream()
+        typical_test(host, stream)
+        with simulator.trace() as once:
+            typical_test(host, stream)
+        assert once.calls == [
+            "cuCtxGetCurrent", "cuMemcpyAsync", "cuStreamSynchronize",
+            "cuCtxGetCurrent", "cuCtxSynchronize", "cuMemcpyAsync", "cuStreamSynchronize",
+        ], once.calls
+        with simulator.trace() as many:  # with the checks on release
+            for _ in range(2000):
+                typical_test(host, stream)
+        assert len(many.calls) < 7.25 * 2000, len(many.calls)
+        assert sum("Synchronize" in call for call in many.calls) < 3.1 * 2000
+    """
+    assert run_python(script, DEVARRAY_SIMULATE="1") == ""
+
+
+@pytest.mark.parametrize("cores", [1, 64])
+def test_staging_and_threads_appear_on_need_and_are_bounded(cores):
+    script = f"""
+        import os, threading
+        os.sched_getaffinity = lambda process: set(range({cores}))
+        with simulator.trace() as trace:
+            DeviceArray.from_numpy(np.ones(1000)).to_numpy()
+            DeviceArray.empty(64 << 20, "u1").data_ptr()
+            assert (trace.pinned, threading.active_count()) == (256 << 10, 1), trace.pinned
+            host = np.arange(1 << 24)
+            for device in (0, 1):
+                same(DeviceArray.from_numpy(host, device=device).to_numpy(), host)
+        assert trace.pinned < 64 << 20
+        print(threading.active_count())
+    """
+    threads = int(run_python(script, DEVARRAY_SIMULATE="2"))
+    assert threads == 1 if cores == 1 else 2 <= threads <= 8
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_contiguous_transfer_makes_no_second_host_copy(order):
+    host = np.ones((4096, 2048), order=order)
+    tracemalloc.start()
+    try:
+        DeviceArray.from_numpy(host).to_numpy(out=host)
+        assert tracemalloc.get_traced_memory()[1] < host.nbytes // 32
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("size", [100, 1 << 20, 40 << 20])
+@pytest.mark.parametrize("direction", ["up", "down"])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+def test_an_interrupted_transfer_stops_and_the_next_one_works(error, direction, size, monkeypatch):
+    host, out = sample(size, "u1"), np.zeros(size, "u1")
+    array, copy, copies = DeviceArray.from_numpy(host), cu.cuMemcpyAsync, []
+    array.data_ptr()
+
+    def copy_then_fail(*args):
+        copies.append(copy(*args))
+        if len(copies) == (5 if size > 1 << 20 else 1):
+            if error is RuntimeError:
+                raise RuntimeError("failed")
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return copies[-1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cu, "cuMemcpyAsync", copy_then_fail)
+        with pytest.raises(error):
+            array.to_numpy(out=out) if direction == "down" else array.copy_from_host(host)
+        made = len(copies)
+        out[:] = 0
+    other = sample(size, "u1", seed=1)
+    same(DeviceArray.from_numpy(other).to_numpy(), other)
+    same(array.to_numpy(), host)
+    devarray.check()
+    assert len(copies) == made
+    assert not out.any()
+
+
+@pytest.mark.simulated
+def test_live_arrays_do_not_slow_the_next_test(cuda_stream):
+    live = [DeviceArray.empty(10, "u1") for _ in range(20_000)]
+    live[-1].data_ptr()
+    with simulator.trace() as trace:
+        typical_test(np.ones(1024, "f4"), cuda_stream)
+    assert trace.copied < 20_000

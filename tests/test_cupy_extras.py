@@ -1,0 +1,81 @@
+"""What devarray.cupy does that CuPy does not."""
+
+import numpy as np
+import pytest
+from support import memcpy
+from test_cupy import VIEWS
+
+import devarray.cupy as cp
+from devarray import DeviceArray, MemoryCheckError, simulator, testing
+
+
+def test_it_is_a_device_array_and_shares_memory_with_one():
+    strict = DeviceArray.zeros(2, "i4")
+    array = cp.asarray(strict)
+    array += 1
+    assert isinstance(array, DeviceArray)
+    testing.assert_array_equal(array, strict)
+    testing.assert_array_equal(strict, [1, 1])
+
+
+def test_a_readonly_array_stays_so():
+    array = cp.asarray(DeviceArray.from_numpy(np.ones(2), readonly=True))
+    for write in (
+        array.sort,
+        lambda: array.__iadd__(1),
+        lambda: array.fill(1),
+        lambda: cp.add.at(array, [0], 1),
+    ):
+        with pytest.raises(ValueError, match="read-only"):
+            write()
+
+
+def test_memory_checks_apply(cuda_stream):
+    source, output = cp.ones(4, "f4"), cp.empty(3, "f4")
+    for expected in (np.nan, np.ones(3)):
+        for pair in ((output, expected), (expected, output)):
+            with pytest.raises(AssertionError, match="3 of 3 elements were never written"):
+                cp.testing.assert_allclose(*pair)
+    memcpy(output.data.ptr, source.data.ptr, 16, cuda_stream)
+    with pytest.raises(MemoryCheckError, match=r"past the end(.|\n)*cp.empty\(3"):
+        output.sum()
+
+
+def test_a_held_stream_holds_cupy_arrays(cuda_held_stream, cuda_stream):
+    with cp.cuda.Stream.from_external(cuda_held_stream):
+        source, output = cp.arange(3.0), cp.empty(3)
+    memcpy(output.data.ptr, source.data.ptr, 24, cuda_stream)
+    assert cp.isnan(output).all()
+
+
+def test_its_streams_work_with_device_array():
+    stream = cp.cuda.Stream()
+    assert int(DeviceArray.zeros(1, "u1", stream=stream).stream.handle) == stream.ptr
+
+
+@pytest.mark.simulated
+def test_creation_and_views_move_no_data():
+    with simulator.trace() as trace:
+        size = 1 << 24
+        big = cp.empty(size), cp.zeros(size), cp.ones(size, "f4"), cp.full(size, 3, "c16")
+        cp.zeros_like(big[0])
+    assert trace.copied - big[3].nbytes < 1 << 17  # the last doubles itself on the device
+    array = cp.zeros((3, 4), "c8")
+    array.data_ptr()
+    with simulator.trace() as trace:
+        for view in [*VIEWS, "xp.broadcast_to(a, (2, 3, 4))", "xp.unstack(a[0])"]:
+            eval(view, {"xp": cp, "np": np, "a": array})
+    assert trace.copied == 0
+
+
+@pytest.mark.parametrize("name", ["RawKernel", "RawModule", "ElementwiseKernel", "ReductionKernel"])
+def test_what_needs_a_compiler_says_so(name):
+    with pytest.raises(NotImplementedError, match=f"{name} needs CuPy's compiler.*cuda.co"):
+        getattr(cp, name)("source", "name")
+
+
+def test_a_missing_name_says_what_to_do():
+    with pytest.raises(AttributeError, match="has no 'cublas'; use NumPy or SciPy"):
+        cp.cublas  # noqa: B018
+    with pytest.raises(AttributeError, match="has no 'nvrtc'.*cuda.core"):
+        cp.cuda.nvrtc  # noqa: B018

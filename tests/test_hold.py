@@ -1,0 +1,86 @@
+import ctypes
+import time
+
+import numpy as np
+import pytest
+from support import memcpy, peek, sample
+
+from devarray import DeviceArray
+from devarray.testing import HoldTimeoutWarning, assert_array_equal, hold
+
+pytestmark = pytest.mark.filterwarnings("error::devarray.testing.HoldTimeoutWarning")
+
+
+def copy_on(stream, launch_stream, /, size=100, **options):
+    host = sample(size, "f4")
+    source = DeviceArray.from_numpy(host, readonly=True, stream=stream)
+    result = DeviceArray.empty(size, "f4", stream=stream)
+    memcpy(result.data_ptr(), source.data_ptr(), host.nbytes, launch_stream)
+    assert_array_equal(result, host, **options)
+    assert_array_equal(source, host)
+
+
+@pytest.mark.parametrize("size", [100, 3_000_000])
+def test_a_launch_on_the_right_stream_passes(cuda_any_stream, size):
+    with hold(cuda_any_stream, timeout=30):
+        copy_on(cuda_any_stream, cuda_any_stream, size)
+
+
+@pytest.mark.parametrize("wait_for_held_only", [False, True])
+def test_a_launch_on_the_wrong_stream_fails(cuda_any_stream, cuda_held_stream, wait_for_held_only):
+    options = {"stream": cuda_held_stream} if wait_for_held_only else {}
+    with pytest.raises(AssertionError, match="100 of 100 elements were never written"):
+        copy_on(cuda_held_stream, cuda_any_stream, **options)
+
+
+@pytest.mark.parametrize("obeys", [True, False])
+@pytest.mark.parametrize("protocol", ["interface", "dlpack"])
+def test_a_consumer_must_obey_the_producers_stream(protocol, obeys, cuda_stream, cuda_held_stream):
+    source, result = (
+        DeviceArray.full(4, 1, "f4", stream=cuda_held_stream),
+        DeviceArray.empty(4, "f4"),
+    )
+    if protocol == "dlpack":
+        source.__dlpack__(stream=int(cuda_stream.handle) if obeys else -1)
+    elif obeys:
+        cuda_stream.wait(cuda_stream.from_handle(source.__cuda_array_interface__["stream"]))
+    memcpy(result.data_ptr(), source.data_ptr(), 16, cuda_stream)
+    assert (result.to_numpy() == 1).all() == obeys
+
+
+def test_arrays_hold_poison_until_devarray_reads(cuda_stream, cuda_held_stream):
+    array = DeviceArray.zeros(1, "f4", stream=cuda_held_stream)
+    for borrow in (DeviceArray.from_dlpack, DeviceArray.from_cuda_array_interface):
+        borrowed = borrow(array, stream=cuda_held_stream)
+        assert np.isnan(np.frombuffer(peek(borrowed.data_ptr(), 4, cuda_stream), "f4"))
+    assert borrowed.to_numpy(stream=cuda_stream) == 0
+
+
+def test_leaving_the_block_releases(cuda_stream, cuda_stream_factory):
+    with hold(cuda_stream, timeout=60), hold(cuda_stream_factory(), timeout=60):
+        array = DeviceArray.zeros(4, "u1", stream=cuda_stream)
+    assert peek(array.data_ptr(), 4, cuda_stream_factory()) == bytes(4)
+
+
+def test_code_that_waits_on_the_stream_passes_with_a_warning(cuda_stream):
+    hold(cuda_stream, timeout=0.05)
+    array = DeviceArray.zeros(4, "u1", stream=cuda_stream)
+    cuda_stream.sync()
+    with pytest.warns(HoldTimeoutWarning, match="proved nothing about stream ordering.*Warm up"):
+        assert_array_equal(array, 0)
+
+
+def test_the_time_out_needs_no_gil(cuda_stream):
+    with pytest.warns(HoldTimeoutWarning), hold(cuda_stream, timeout=0.05):
+        ctypes.PyDLL(None).usleep(400_000)
+
+
+def test_a_released_hold_never_times_out(cuda_stream):
+    with hold(cuda_stream, timeout=1):
+        assert_array_equal(DeviceArray.zeros(1, "u1", stream=cuda_stream), 0)
+        time.sleep(1.1)
+
+
+def test_a_hold_needs_a_time_out(cuda_stream):
+    with pytest.raises(ValueError, match="timeout is 0"):
+        hold(cuda_stream, timeout=0)

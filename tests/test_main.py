@@ -1,0 +1,54 @@
+"""`python -m devarray`, the README's example, and the benchmark command."""
+
+import os
+import re
+import subprocess
+import sys
+
+from support import HERE, run_python
+
+
+def report(**environment):
+    environment = {**os.environ, "DEVARRAY_SIMULATE": "0", **environment}
+    command = [sys.executable, "-m", "devarray"]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def test_the_report_ends_with_the_planted_bugs():
+    result = report(DEVARRAY_CHECKS="off")
+    assert (result.returncode, result.stderr) == (0, "")
+    parts = ["cuda-bindings", "cuda-core", "driver", "device 0", "round trip.*ok"]
+    parts += [r"past the end of int32\[1\]", "count = DeviceArray", "were never written"]
+    assert re.search(".*".join(parts), result.stdout, re.S)
+    assert ("uses the simulator" in result.stdout) == ("Simulated GPU" in result.stdout)
+
+
+def test_every_problem_is_listed_with_its_fix(tmp_path):
+    (tmp_path / "libcuda.so.1").write_text("not a library")
+    (tmp_path / "cuda_core-1.1.0.dist-info").mkdir()
+    (tmp_path / "cuda_core-1.1.0.dist-info/METADATA").write_text("Name: cuda-core\nVersion: 1.1.0")
+    result = report(LD_LIBRARY_PATH=str(tmp_path), PYTHONPATH=str(tmp_path))
+    assert result.returncode == 1
+    assert "cuda-core 1.1.0 is too old; run: pip install --upgrade" in result.stderr
+    assert "the CUDA driver does not load" in result.stderr
+
+
+def test_a_driver_older_than_the_bindings_is_a_broken_install():
+    script = """
+        cu.cuDriverGetVersion = lambda: (0, cu.CUDA_VERSION - 1000)
+        with pytest.raises(RuntimeError, match="update the driver, or run: pip install"):
+            devarray.is_available()
+    """
+    assert run_python(script) == ""
+
+
+def test_the_readme_example_passes(pytester):
+    example = re.search("```python\n(.*?)```", (HERE.parent / "README.md").read_text(), re.S)[1]
+    pytester.makepyfile(example)
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
+def test_every_benchmark_operation_runs():
+    options = ["--only", "^(?!process|typical test among)", "--largest", "1", "--seconds", "0"]
+    table = subprocess.check_output([sys.executable, HERE.parent / "benchmarks/run.py", *options])
+    assert re.search(r"\| typical test, 4 KiB( \| [\d.e+]+ \S?s){3} \|", table.decode())
