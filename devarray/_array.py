@@ -8,7 +8,6 @@ from cuda.core import Device, MemoryResource, Stream
 from numpy.typing import DTypeLike
 
 from devarray import _array_interface, _borrow, _dlpack, _layout, _memory, _transfer, _values
-from devarray._block import Block
 from devarray._context import CPU, CUDA, PINNED, Lane, StreamLike, lane_for
 from devarray._layout import Layout, address_of, dense, parse_dtype, parse_shape
 from devarray._memory import Lease
@@ -50,8 +49,12 @@ class DeviceArray:
     def _wrap(cls, lease: Lease, readonly: bool = False) -> Self:
         self = object.__new__(cls)
         block = lease.block
-        self._lease, self._address, self._layout = lease, block.address, block.layout
-        self._readonly, self._base, self._owns = readonly, None, block.owned
+        self._lease = lease
+        self._address = block.address
+        self._layout = block.layout
+        self._readonly = readonly
+        self._base = None
+        self._owns = block.owned
         return self
 
     # Making
@@ -67,8 +70,8 @@ class DeviceArray:
         memory_resource: MemoryResource | None = None,
     ) -> Self:
         """Copy `array` to the device. F order is kept; any other layout becomes C order."""
-        host = _values.host_array(array, "from_numpy")
-        layout = dense(host.shape, host.dtype, _layout.order_of(host))
+        host = array if type(array) is np.ndarray else _values.host_array(array, "from_numpy")
+        layout = dense(host.shape, host.dtype, "F" if host.flags.fnc else "C")
         lease = _memory.allocate(lane_for(stream, device), layout, host, memory_resource, readonly)
         return cls._wrap(lease, bool(readonly))
 
@@ -99,7 +102,7 @@ class DeviceArray:
         memory_resource: MemoryResource | None = None,
     ) -> Self:
         layout = dense(parse_shape(shape), parse_dtype(dtype), order)
-        source = _values.repeated(np.zeros((), layout.dtype), layout.shape)
+        source = bytes(1)
         return cls._wrap(
             _memory.allocate(lane_for(stream, device), layout, source, memory_resource)
         )
@@ -117,8 +120,7 @@ class DeviceArray:
         memory_resource: MemoryResource | None = None,
     ) -> Self:
         layout = dense(parse_shape(shape), parse_dtype(dtype), order)
-        element = _values.element_for(fill_value, layout.dtype, "full")
-        source = _values.repeated(element, layout.shape)
+        source = _values.element_for(fill_value, layout.dtype, "full").tobytes()
         return cls._wrap(
             _memory.allocate(lane_for(stream, device), layout, source, memory_resource)
         )
@@ -166,9 +168,11 @@ class DeviceArray:
             host = np.empty(layout.shape, layout.dtype, layout.order)
         else:
             host = _values.destination_for(out, layout)
-        with lease.block.heap.gpu.current():
-            self._wait(lease.block, stream)
-            _memory.read(lease.block, self._address, layout, host)
+        block = lease.block
+        heap = block.heap
+        with heap.gpu.current():
+            heap.wait(None if stream is None else lane_for(stream, heap.gpu.ordinal).handle)
+            _memory.read(block, self._address, layout, host)
         if out is None:
             return host
         if not np.may_share_memory(out, host):
@@ -228,18 +232,13 @@ class DeviceArray:
             return
         gpu = block.heap.gpu
         with gpu.current():
-            self._wait(block, stream)
+            block.heap.wait(None if stream is None else lane_for(stream, gpu.ordinal).handle)
             if not layout.nbytes:
                 return
             if isinstance(source, DeviceArray):
                 _transfer.copy(gpu, self._address, layout, source._address, source._layout)
             else:
                 _transfer.upload(gpu, self._address, layout, source)
-
-    @staticmethod
-    def _wait(block: Block, stream: StreamLike | None) -> None:
-        heap = block.heap
-        heap.wait(None if stream is None else lane_for(stream, heap.gpu.ordinal).handle)
 
     # Owning
 
@@ -408,13 +407,13 @@ class DeviceArray:
 
     def data_ptr(self) -> int:
         """The address of the first element, 0 if there is none. All our work on it has ended."""
-        block = self._open().block
-        if not block.watched:
+        block = (self._lease or self._open()).block
+        if block not in block.heap.watched:
             block.heap.expose(block)
         return self._address if self._layout.nbytes else 0
 
     def _export_lane(self) -> Lane:
-        return self._open().block.lane
+        return (self._lease or self._open()).block.lane
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -17,12 +17,17 @@ def describe(layout: Layout, address: int, readonly: bool, stream: int) -> dict[
         described = _descr(layout.dtype)
         fixed = layout.interface = {
             "version": 3,
+            "data": None,
+            "stream": None,
             "shape": layout.shape,
             "strides": None if layout.template.flags.c_contiguous else layout.strides,
             "typestr": _typestr(layout.dtype),
             "descr": [("", described)] if isinstance(described, str) else described,
         }
-    return {**fixed, "descr": fixed["descr"][:], "data": (address, readonly), "stream": stream}
+    interface = fixed.copy()
+    interface["data"] = address, readonly
+    interface["stream"] = stream
+    return interface
 
 
 def _typestr(dtype: np.dtype) -> str:

@@ -9,7 +9,6 @@ from devarray._context import CPU, CUDA, Lane, StreamLike, current_ordinal, lane
 from devarray._heap import heap_of
 from devarray._hold import hold_on
 from devarray._layout import Layout
-from devarray._slabs import UNIT
 
 WHOLE_DEVICE = -1
 
@@ -39,10 +38,8 @@ def vet(
             "use it; upload host data with DeviceArray.from_numpy()"
         )
     lane = lane_for(stream, owner if kind == CUDA else ordinal)
-    heap = heap_of(lane.gpu)
-    block = heap.block_at(address) or heap.block_at(start + UNIT)
-    if block and block.start <= address < block.end:  # ours, so leave out the guards
-        start, end = block.address, block.data_end
+    if block := heap_of(lane.gpu).block_at(address, start):
+        start, end = block.address, block.address + block.layout.nbytes
     low, high = layout.bounds
     if address + low < start or address + high > end:
         raise error(

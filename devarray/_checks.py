@@ -1,7 +1,8 @@
 """Find, describe and repair damage to blocks. Call under LOCK, with the device current."""
 
+import bisect
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -12,89 +13,89 @@ from devarray._patterns import GUARD, tile
 from devarray._slabs import SMALL
 from devarray._staging import CHUNK, SMALL_MAILBOX, mailbox
 
+by_address = operator.attrgetter("address")
+
 
 def is_intact(block: Block, image: memoryview, at: int) -> bool:
     """Check a whole block, downloaded to `image[at:]`."""
-    back = at + block.data_end - block.start
-    if block.content and not tile(block.content, 0, back - at - GUARD).startswith(
-        image[at + GUARD : back]
-    ):
-        return False
-    return _guards_intact(block, image, at, back)
-
-
-def _guards_intact(block: Block, image: memoryview, front: int, back: int) -> bool:
-    tape, cut = block.tape, block.cut
-    return tape.startswith(image[front : front + GUARD], cut - GUARD) and tape.startswith(
-        image[back : back + block.end - block.data_end], cut
+    front, back = block.guards
+    start = at + GUARD
+    end = start + block.layout.nbytes
+    # startswith() is a memcmp; == on a memoryview is a slow loop.
+    return (
+        front.startswith(image[at:start])
+        and back.startswith(image[end : end + GUARD])
+        and (not block.content or tile(block.content, 0, end - start).startswith(image[start:end]))
     )
 
 
-def suspects(gpu: Gpu, blocks: Iterable[Block], content_limit: float) -> Iterator[Block]:
-    """The blocks that need a closer look, found with few copies: neighbours share one."""
-    spans: list[list[int]] = []
-    placed: list[tuple[Block, int]] = []
-    total = 0
-
-    def failures() -> list[Block]:
-        image = mailbox.fetch(gpu, spans, total)
-        return [
-            block
-            for block, at in placed
-            if not (
-                is_intact(block, image, at)
-                if block.end - block.start <= SMALL
-                else _guards_intact(block, image, at, at + GUARD)
-            )
-        ]
-
-    for block in sorted(blocks, key=operator.attrgetter("start")):
-        size = block.end - block.start
-        if not block.tape:
+def suspects(gpu: Gpu, blocks: Iterable[Block], content_limit: float) -> list[Block]:
+    """The blocks that need a closer look, found with few copies."""
+    small, large, found = [], [], []
+    for block in blocks:
+        if not block.guards:
             continue
-        if size > SMALL and block.content and size <= content_limit:
-            yield block
-            continue
-        if total + 2 * SMALL > SMALL_MAILBOX:
-            yield from failures()
-            spans, placed, total = [], [], 0
-        if size > SMALL:
-            spans += [block.start, GUARD], [block.data_end, block.end - block.data_end]
-            size -= block.data_end - block.address
-        elif (
-            placed
-            and placed[-1][0].memory is block.memory
-            and (gap := block.start - placed[-1][0].end) <= SMALL
-        ):
-            spans[-1][1] += gap + size
-            total += gap
+        if block.size <= SMALL:
+            small.append(block)
+        elif block.content and block.layout.nbytes <= content_limit:
+            found.append(block)
         else:
-            spans.append([block.start, size])
-        placed.append((block, total))
-        total += size
-    if placed:
-        yield from failures()
+            large.append(block)
+    return found + _small_suspects(gpu, small) + _large_suspects(gpu, large)
+
+
+def _small_suspects(gpu: Gpu, blocks: list[Block]) -> list[Block]:
+    blocks.sort(key=by_address)
+    found, first = [], 0
+    while first < len(blocks):
+        spans, runs, total = [], [], 0
+        while first < len(blocks) and total + SMALL <= SMALL_MAILBOX:
+            # Neighbours in one slab share a copy.
+            origin, memory = blocks[first].address, blocks[first].memory
+            reach = min(origin + SMALL_MAILBOX - SMALL - total, int(memory.handle) + memory.size)
+            run = blocks[first : bisect.bisect(blocks, reach, first, key=by_address)]
+            size = run[-1].address - origin + run[-1].layout.nbytes + 2 * GUARD
+            spans.append((origin - GUARD, size))
+            runs.append((run, origin - total))
+            first, total = first + len(run), total + size
+        image = mailbox.gather(gpu, spans)
+        for run, origin in runs:
+            found += [block for block in run if not is_intact(block, image, block.address - origin)]
+    return found
+
+
+def _large_suspects(gpu: Gpu, blocks: list[Block]) -> list[Block]:
+    found, step = [], SMALL_MAILBOX // (2 * GUARD)
+    for first in range(0, len(blocks), step):
+        group = blocks[first : first + step]
+        spans = [(b.address + edge, GUARD) for b in group for edge in (-GUARD, b.layout.nbytes)]
+        image = mailbox.gather(gpu, spans)
+        for index, block in enumerate(group):
+            if not b"".join(block.guards).startswith(image[2 * GUARD * index :][: 2 * GUARD]):
+                found.append(block)
+    return found
 
 
 def repair(gpu: Gpu, block: Block) -> list[str]:
     """Restore what was overwritten, so that it is reported once, and return the reports."""
-    front, back = block.guards(block.tape)
+    front, back = block.guards
+    data_end = block.address + block.layout.nbytes
     regions = [
-        (block.start, block.address, front, f"before the start of {block.layout}"),
-        (block.data_end, block.end, back, f"past the end of {block.layout}"),
+        (block.address - GUARD, block.address, front, f"before the start of {block.layout}"),
+        (data_end, data_end + GUARD, back, f"past the end of {block.layout}"),
     ]
     if block.content:
         where = (
             f"to {block.layout} after close()" if block.closed else f"to read-only {block.layout}"
         )
-        regions.append((block.address, block.data_end, block.content, where))
+        regions.append((block.address, data_end, block.content, where))
     reports = []
     for start, end, pattern, where in regions:
         count, edges = 0, []
         for address in range(start, end, CHUNK):
             size = min(CHUNK, end - address)
             expected = tile(pattern, address - start, size)
-            found = mailbox.fetch(gpu, [(address, size)], size)[:size]
+            found = mailbox.fetch(gpu, address, size)[:size]
             if not expected.startswith(found):
                 wrong = np.flatnonzero(np.frombuffer(found, "u1") != np.frombuffer(expected, "u1"))
                 count += len(wrong)

@@ -1,6 +1,7 @@
 """Devices and streams: what `device=` and `stream=` mean, and which context is current."""
 
 import contextlib
+import functools
 import operator
 import threading
 import weakref
@@ -79,10 +80,15 @@ class Gpu:
         return device
 
 
-_UNCHANGED = contextlib.nullcontext()
+class _Unchanged:
+    __enter__ = __exit__ = "".format  # does nothing, like nullcontext, but in C
+
+
+_UNCHANGED: Any = _Unchanged()
 _gpus: dict[int, Gpu] = {}
 _gpus_by_context: dict[int, Gpu] = {}
-_lanes: weakref.WeakValueDictionary[int, Lane] = weakref.WeakValueDictionary()
+# By id() of the caller's stream, which the lane keeps alive.
+_lanes: dict[int, weakref.ref[Lane]] = {}
 
 
 @contextlib.contextmanager
@@ -152,21 +158,29 @@ def stream_handle(stream: Any) -> int:
 def lane_for(stream: StreamLike | None, device: Device | int | None = None) -> Lane:
     if stream is None:
         return gpu_for(device).default
-    handle = stream_handle(stream)
-    if handle <= PER_THREAD:
-        return gpu_for(device).defaults[handle]
-    lane = _lanes.get(id(stream))
-    if lane is None or lane.handle != handle:
-        if not _gpus:
-            require_devices()
-        gpu = gpu_for(Stream.from_handle(handle).device)
-        with gpu.current():
-            lane = _lanes[id(stream)] = Lane(gpu, stream, gpu.device().create_stream(stream))
+    known = _lanes.get(id(stream))
+    lane = known() if known else None
+    if lane is None or type(stream) is not Stream or stream.is_closed:
+        handle = stream_handle(stream)
+        if handle <= PER_THREAD:
+            return gpu_for(device).defaults[handle]
+        if lane is None or lane.handle != handle:
+            lane = _new_lane(stream, handle)
     if device is not None and (ordinal := ordinal_of(device)) != lane.gpu.ordinal:
         raise ValueError(
             f"the stream is on device {lane.gpu.ordinal} but the array is on device {ordinal}; "
             f"pass a stream of device {ordinal}"
         )
+    return lane
+
+
+def _new_lane(stream: StreamLike, handle: int) -> Lane:
+    if not _gpus:
+        require_devices()
+    gpu, key = gpu_for(Stream.from_handle(handle).device), id(stream)
+    with gpu.current():
+        lane = Lane(gpu, stream, gpu.device().create_stream(stream))
+    _lanes[key] = weakref.ref(lane, functools.partial(_lanes.pop, key))
     return lane
 
 

@@ -42,33 +42,33 @@ class Heap:
         self.recent: tuple[dict[Block, None], ...] = ({}, {})
         # New small blocks lie side by side, so one copy uploads all of them when one is needed.
         self.batch: list[bytes] = []
-        self.batch_start = self.batch_end = 0
+        self.batch_size = 0
 
     def flush(self) -> None:
         """Finish devarray's own work. Needs the device current."""
         with LOCK:
             if self.batch:
-                image = b"".join(self.batch)
-                mailbox.send(self.gpu, ((self.batch_start, len(image)),), image)
-                self.batch, self.batch_start = [], self.batch_end
+                mailbox.send(self.gpu, self.slabs.next - self.batch_size, b"".join(self.batch))
+                self.batch, self.batch_size = [], 0
+
+    def make_room(self, size: int) -> bool:
+        """Let a block join the batch. False if that takes a new slab. Call under LOCK."""
+        with self.gpu.current():
+            self.flush()
+        return size <= self.slabs.room or self.slabs.find_run(size)
 
     def expose(self, block: Block) -> None:
         """Prepare for the address of `block` to leave devarray."""
-        with LOCK:
-            if self.batch and self.batch_start <= block.start < self.batch_end:
-                with self.gpu.current():
-                    self.flush()
-            block.exposed = block.watched = True
-            if block.tape:
-                self.watched[block] = None
+        if self.batch and not block.exposed:
+            with self.gpu.current():
+                self.flush()
+        block.exposed = True
+        self.watched[block] = None
 
-    def wait(self, stream: int | None = None) -> None:
+    def wait(self, stream: int | None = None, *, may_sweep: bool = True) -> None:
         """Wait for our work and for `stream`, by default the device. Needs the device current."""
-        if stream is None and self.held_back > HELD_BACK_LIMIT:
+        if self.held_back > HELD_BACK_LIMIT and stream is None and may_sweep:
             return self.sweep()
-        self._synchronize(stream)
-
-    def _synchronize(self, stream: int | None) -> None:
         if self.batch:
             self.flush()
         if holds:
@@ -85,38 +85,39 @@ class Heap:
         """Wait for the device, then check and free blocks that no array refers to."""
         with self.gpu.current():
             try:
-                self._synchronize(None)
-                self.inspect(block for block in blocks if block.exposed)
+                self.wait(may_sweep=False)
+                blocks.sort(key=_checks.by_address)
+                self.inspect([block for block in blocks if block.exposed])
             except BaseException:
                 self.dropped.extend(blocks)
                 raise
-            buffers, others = self._forget(blocks)
             with LOCK:
+                buffers = self._forget(blocks)
+                if not keep_spares:
+                    self.flush()
                 buffers += self.slabs.remove_unused(keep_spares=keep_spares)
             for buffer in buffers:
                 self.freed += buffer.size
                 buffer.close()
-            others.clear()  # producers and streams go here, with the device current and no lock
+            blocks.clear()  # producers and streams go here, with the device current and no lock
 
-    def _forget(self, blocks: list[Block]) -> tuple[list[Any], list[object]]:
-        buffers: list[Any] = []
-        others: list[object] = []
-        with LOCK:
-            for block in blocks:
-                memory = block.memory
-                self.held_back -= block.end - block.start + BLOCK_CHARGE
-                if block.owned and memory is not None:
-                    self.blocks.pop(block.address, None)
-                    if type(memory) is Slab:
-                        self.slabs.free(memory, block.start, block.end)
-                    else:
-                        buffers.append(memory)
-                if block.exposed:
-                    self.watched.pop(block, None)
-                    self.recent[block.test is None].pop(block, None)
-                others += memory, block.lane
-                block.memory, block.tape, block.content, block.lane = None, b"", b"", self.gpu.own
-        return buffers, others
+    def _forget(self, blocks: list[Block]) -> list[Any]:
+        """Return the blocks' slab space; the result is the buffers of the others."""
+        carved, buffers, size = [], [], 0
+        for block in blocks:
+            size += block.size
+            if block.exposed:
+                self.watched.pop(block, None)
+                self.recent[block.test is None].pop(block, None)
+            if type(block.memory) is Slab:
+                del self.blocks[block.address]
+                carved.append(block)
+            elif block.owned and block.memory is not None:
+                self.blocks.pop(block.address, None)
+                buffers.append(block.memory)
+        self.held_back -= size + BLOCK_CHARGE * len(blocks)
+        self.slabs.free(carved)
+        return buffers
 
     def drain(self, *, keep_spares: bool = True) -> None:
         """Sweep until nothing is held back; releasing a producer can drop further arrays."""
@@ -144,16 +145,15 @@ class Heap:
                 self._repair(self.blocks.values(), SMALL)
 
     def _repair(self, blocks: Iterable[Block], content_limit: float) -> None:
-        damaged = list(_checks.suspects(self.gpu, blocks, content_limit))
-        for block in sorted(damaged, key=lambda block: block.start):
+        damaged = _checks.suspects(self.gpu, blocks, content_limit)
+        for block in sorted(damaged, key=_checks.by_address):
             _faults.extend(_checks.repair(self.gpu, block))
 
     def inspect_recent(self) -> None:
         """Check the blocks that a test could reach, at a cost that earlier tests do not raise."""
         with LOCK:
-            fresh, self.watched = self.watched, {}
-            for block in fresh:
-                block.watched = False
+            watched, self.watched = self.watched, {}
+            fresh = {block: None for block in list(watched) if block.guards}
             self.inspect(fresh)
             older = [block for recent in self.recent for block in recent if block not in fresh]
             self.inspect(older, _RECENT_CONTENT)
@@ -174,11 +174,12 @@ class Heap:
             )
             return [block for block in latest if block.test == test][::-1]
 
-    def block_at(self, address: int) -> Block | None:
-        """The small block of ours that holds `address`; to the driver, it is all one slab."""
+    def block_at(self, address: int, allocation: int) -> Block | None:
+        """Our block around `address`, within the allocation that the driver knows of."""
         top = address - address % UNIT + GUARD
-        for start in range(top, top - SMALL - UNIT, -UNIT):
-            if (block := self.blocks.get(start)) and block.start <= address < block.end:
+        nearby = range(top, max(top - SMALL, allocation), -UNIT)
+        for block in filter(None, map(self.blocks.get, [allocation + GUARD, *nearby])):
+            if -GUARD <= address - block.address < block.layout.nbytes + GUARD and block.guards:
                 return block
         return None
 

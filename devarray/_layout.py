@@ -47,7 +47,9 @@ def address_of(array: np.ndarray) -> int:
 class Layout:
     """Where each element lies, relative to the first. Immutable, so arrays share them."""
 
-    interface: dict[str, Any] | None = None  # filled in on first export
+    # Worked out by their users on first need, and kept here because they are needed often.
+    interface: dict[str, Any] | None = None
+    marks: tuple[bytes, list[tuple[bytes, bytes]]] | None = None
 
     def __init__(self, template: np.ndarray) -> None:
         self.template = template
@@ -157,7 +159,7 @@ _dense: dict[tuple, tuple[Layout, np.dtype]] = {}
 def dense(shape: tuple[int, ...], dtype: np.dtype, order: str) -> Layout:
     """The layout of a new array."""
     # By identity, as equal dtypes may differ in alignment or metadata. The entry pins the id.
-    key = shape, id(dtype), order, dtype.names
+    key = shape, id(dtype), order
     if entry := _dense.get(key):
         return entry[0]
     if order not in ("C", "F"):

@@ -1,6 +1,7 @@
 """The life of one allocation: made or borrowed, read, then dropped or closed."""
 
 import gc
+import itertools
 import os
 import sys
 from typing import Any
@@ -14,25 +15,38 @@ from devarray._block import Block
 from devarray._context import CUDA, LOCK, Gpu, Lane, residence_of
 from devarray._driver import ok
 from devarray._errors import OutOfMemoryError
-from devarray._heap import BLOCK_CHARGE, HELD_BACK_LIMIT, Heap, heap_of, heaps, raise_faults
+from devarray._heap import BLOCK_CHARGE, HELD_BACK_LIMIT, heap_of, heaps, raise_faults
 from devarray._hold import Hold, hold_on, holds
 from devarray._layout import Layout, opaque, words
-from devarray._patterns import GUARD, guard_tape, poison, tile
+from devarray._patterns import GUARD, guard_pairs, poison, tile
 from devarray._slabs import SLAB, SMALL, UNIT
 from devarray._staging import CHUNK, SMALL_MAILBOX, mailbox
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
-_DEMO = _PACKAGE + "__main__.py"
-_serial = 0
+Source = Any  # an ndarray, a pattern of bytes to repeat, or None
+
+_LARGEST_CARVED = SMALL - 2 * GUARD
+_FULL_BATCH = SMALL_MAILBOX - SMALL
+_PADDING = [bytes(size) for size in range(UNIT)]
+_serial = itertools.count()
+
+
+class _Files(dict[str, bool]):
+    """Whether a file is part of devarray, so that a report should name its caller instead."""
+
+    def __missing__(self, path: str) -> bool:
+        inside = path.startswith(os.path.dirname(__file__) + os.sep)
+        self[path] = ours = inside and not path.endswith("__main__.py")
+        return ours
+
+
+_is_ours = _Files()
 
 
 class Lease:
     """Arrays, views and capsules share one. When the last lets go, the block is dropped."""
 
     __slots__ = ("block",)
-
-    def __init__(self, block: Block) -> None:
-        self.block = block
+    block: Block
 
     def __del__(self, charge: int = BLOCK_CHARGE) -> None:
         # No lock and no CUDA call: this runs on any thread, inside graph capture, and at exit.
@@ -40,31 +54,36 @@ class Lease:
         if block.closing:
             block.closed = True
             return
-        if not (block.owned or block.exposed):  # no kernel got it from us: free the producer now
-            block.memory, block.end = None, block.start
-        block.heap.held_back += block.end - block.start + charge
-        block.heap.dropped.append(block)
+        if not (block.exposed or block.owned):  # no kernel got it from us: free the producer now
+            block.memory, block.size = None, 0
+        heap = block.heap
+        heap.held_back += block.size + charge
+        heap.dropped.append(block)
 
 
-def _new_block(lane: Lane, layout: Layout) -> Block:
+def _new_lease(lane: Lane, layout: Layout) -> Lease:
     heap = heaps.get(lane.gpu) or heap_of(lane.gpu)
     if heap.held_back > HELD_BACK_LIMIT:
         heap.sweep()
-    block = Block(heap, lane, layout, _settings.current_test)
     frame: Any = sys._getframe(3)
-    while (
-        (path := frame.f_code.co_filename).startswith(_PACKAGE) and path != _DEMO and frame.f_back
-    ):
+    while _is_ours[frame.f_code.co_filename] and frame.f_back:
         frame = frame.f_back
-    block.code, block.line = frame.f_code, frame.f_lineno
-    return block
+    block = Block()
+    block.heap = heap
+    block.lane = lane
+    block.layout = layout
+    block.test = _settings.current_test
+    block.code = frame.f_code
+    block.instruction = frame.f_lasti
+    lease = Lease()
+    lease.block = block
+    return lease
 
 
 def allocate(
-    lane: Lane, layout: Layout, source: np.ndarray | None, resource: Any, readonly: bool = False
+    lane: Lane, layout: Layout, source: Source, resource: Any, readonly: bool = False
 ) -> Lease:
-    """Memory for a dense layout that holds `source`, or else poison."""
-    global _serial
+    """Memory for a dense layout that holds an array, a repeated pattern, or else poison."""
     if resource is not None and not getattr(resource, "is_device_accessible", False):
         raise TypeError(
             f"memory_resource is {resource!r}; pass a cuda.core.MemoryResource whose memory "
@@ -73,69 +92,66 @@ def allocate(
     nbytes = layout.nbytes
     if holds and nbytes and source is not None and (hold := hold_on(lane)):
         return _allocate_behind(hold, lane, layout, source, resource, readonly)
-    block = _new_block(lane, layout)
-    block.resource = resource
-    lease = Lease(block)
+    lease = _new_lease(lane, layout)
+    block = lease.block
     if not nbytes:
         return lease
-    tape = content = b""
-    if _settings.checks:
-        tape, cuts = guard_tape(layout.dtype)
-        _serial += 1
-        block.cut = cuts[_serial % len(cuts)]
-        if readonly and source is not None:
-            content = opaque(source).tobytes(layout.order)
-            source = layout.over(content)
-    if tape and resource is None and nbytes <= SMALL - 2 * GUARD:
-        if source is None:
-            data = tile(poison(layout.dtype), 0, nbytes)
-        else:
-            data = opaque(source).tobytes(layout.order)
-        _carve(block, tape, data)
-    else:
+    if not _settings.checks:
         with lane.gpu.current():
-            _allocate_alone(block, tape, source, resource)
-    block.content, block.tape = content, tape
-    return lease
+            _allocate_alone(block, (), source, resource)
+        return lease
+    if layout.marks is None:
+        layout.marks = poison(layout.dtype), guard_pairs(layout.dtype)
+    pattern, pairs = layout.marks
+    guards = pairs[next(_serial) % len(pairs)]
+    if readonly:
+        block.content = opaque(source).tobytes("A")
+        source = layout.over(block.content)
+    if resource is not None or nbytes > _LARGEST_CARVED:
+        with lane.gpu.current():
+            _allocate_alone(block, guards, pattern if source is None else source, resource)
+        return lease
 
-
-def _carve(block: Block, tape: bytes, data: bytes) -> None:
-    heap, slabs = block.heap, block.heap.slabs
-    size = len(data) + -len(data) % UNIT + 2 * GUARD
+    if source is None or type(source) is bytes:
+        data = tile(source or pattern, 0, nbytes)
+    else:
+        data = opaque(source).tobytes("A")
+    padding = _PADDING[-nbytes % UNIT]
+    size = nbytes + len(padding) + 2 * GUARD
+    heap = block.heap
+    slabs = heap.slabs
     while True:
         with LOCK:
-            if slabs.next + size <= slabs.end or slabs.find_run(size):
-                start = slabs.next
-                if start != heap.batch_end or start + size - heap.batch_start > SMALL_MAILBOX:
-                    with heap.gpu.current():
-                        heap.flush()
-                    heap.batch_start = heap.batch_end = start
-                block.start, block.end = start, start + size
-                block.address, block.data_end = start + GUARD, start + GUARD + len(data)
-                front, back = block.guards(tape)
-                # No calls between these lines, so Ctrl-C cannot separate them.
-                heap.batch += front, data, back
-                slabs.next = heap.batch_end = start + size
+            if (size <= slabs.room and heap.batch_size < _FULL_BATCH) or heap.make_room(size):
+                # No calls from here on, so Ctrl-C cannot leave the work half done.
+                address = block.address = slabs.next + GUARD
+                block.size = size
                 block.memory = slabs.slab
-                heap.blocks[block.address] = block
-                return
-        with heap.gpu.current():
-            buffer = _obtain(heap.gpu, heap.gpu.resource, SLAB, block.layout)
-        with LOCK:
-            slabs.add(buffer)
+                block.guards = guards
+                slabs.next += size
+                slabs.room -= size
+                heap.batch += guards[0], data, guards[1], padding
+                heap.batch_size += size
+                heap.blocks[address] = block
+                return lease
+        _add_slab(block)
 
 
-def _allocate_alone(block: Block, tape: bytes, source: np.ndarray | None, resource: Any) -> None:
+def _add_slab(block: Block) -> None:
+    gpu = block.heap.gpu
+    with gpu.current():
+        buffer = _obtain(gpu, gpu.resource, SLAB, block.layout)
+    with LOCK:
+        block.heap.slabs.add(buffer)
+
+
+def _allocate_alone(block: Block, guards: tuple[bytes, ...], source: Source, resource: Any) -> None:
     gpu, layout = block.heap.gpu, block.layout
-    guard = GUARD if tape else 0
-    slack = UNIT - 1 if tape and resource is not None else 0  # it may not align as CUDA does
-    size = layout.nbytes + 2 * guard + slack
+    slack = UNIT - 1 if guards and resource is not None else 0  # it may not align as CUDA does
+    size = layout.nbytes + GUARD * len(guards) + slack
     block.memory = _obtain(gpu, gpu.resource if resource is None else resource, size, layout)
-    base = int(block.memory.handle)
-    block.start = base + (-base % UNIT if slack else 0)
-    block.address = block.start + guard
-    block.data_end = block.address + layout.nbytes
-    block.end = block.data_end + guard
+    block.size, block.resource, base = size, resource, int(block.memory.handle)
+    block.address = base + (GUARD if guards else 0) + (-base % UNIT if slack else 0)
     if resource is not None:
         block.kind, ordinal, _, _ = residence_of(base)
         if block.kind == CUDA and ordinal != gpu.ordinal:
@@ -143,19 +159,19 @@ def _allocate_alone(block: Block, tape: bytes, source: np.ndarray | None, resour
                 f"memory_resource allocates on device {ordinal} but the array is on device "
                 f"{gpu.ordinal}; pass device={ordinal}"
             )
-    front, back = block.guards(tape) if tape else (b"", b"")
-    if source is not None:
-        _transfer.upload(gpu, block.address, layout, source, front, back)
-    elif tape:
-        _transfer.fill(gpu, block.address, layout.nbytes, poison(layout.dtype), front, back)
-    else:
+    if source is None:
         ok(cu.cuStreamSynchronize(gpu.handle))
+    elif isinstance(source, bytes):
+        _transfer.fill(gpu, block.address, layout.nbytes, source, *guards)
+    else:
+        _transfer.upload(gpu, block.address, layout, source, *guards)
     with LOCK:
+        block.guards = guards
         block.heap.blocks[block.address] = block
 
 
 def _allocate_behind(
-    hold: Hold, lane: Lane, layout: Layout, source: np.ndarray, resource: Any, readonly: bool
+    hold: Hold, lane: Lane, layout: Layout, source: Source, resource: Any, readonly: bool
 ) -> Lease:
     """Poison now, and the values once the held stream moves. An upload there would block."""
     lease = allocate(lane, layout, None, resource)
@@ -192,24 +208,29 @@ def _obtain(gpu: Gpu, resource: Any, size: int, layout: Layout) -> Buffer:
 
 
 def borrow(lane: Lane, layout: Layout, address: int, kind: int, producer: object) -> Lease:
-    block = _new_block(lane, layout)
+    lease = _new_lease(lane, layout)
+    block = lease.block
     block.owned, block.kind, block.memory, block.address = False, kind, producer, address
-    block.start, block.end = (address + offset for offset in layout.bounds)
-    return Lease(block)
+    block.size = layout.bounds[1] - layout.bounds[0]
+    return lease
 
 
 def read(block: Block, address: int, layout: Layout, host: np.ndarray) -> None:
     """Download a view and check its block. Needs the device current and waited for."""
     __tracebackhide__ = True
-    heap, size = block.heap, block.end - block.start
+    heap, size = block.heap, block.size
     intact = True
     if not layout.nbytes:
         pass
     elif size <= SMALL or size <= min(CHUNK, _transfer.WORTH_READING_GAPS * layout.nbytes):
-        with LOCK:  # data and guards in one copy
-            image = mailbox.fetch(heap.gpu, ((block.start, size),), size)
-            opaque(host)[...] = layout.over(image, address - block.start)
-            intact = not block.tape or _checks.is_intact(block, image, 0)
+        if block.guards:  # they come in the same copy
+            start, size = block.address - GUARD, block.layout.nbytes + 2 * GUARD
+        else:
+            start = block.address + block.layout.bounds[0]
+        with LOCK:
+            image = mailbox.fetch(heap.gpu, start, size)
+            opaque(host)[...] = layout.over(image, address - start)
+            intact = not block.guards or _checks.is_intact(block, image, 0)
     else:
         _transfer.download(heap.gpu, address, layout, host)
         if block.exposed:
@@ -231,21 +252,22 @@ def close(holder: list[Any]) -> None:
     block.closing = False
     if not block.closed:
         return
-    heap, charge = block.heap, block.end - block.start + BLOCK_CHARGE
+    heap, charge = block.heap, block.size + BLOCK_CHARGE
     block.closed = False
     heap.held_back += charge
-    if not block.tape or charge > HELD_BACK_LIMIT:
+    if not block.guards or charge > HELD_BACK_LIMIT:
         return heap.release([block])
     try:
         if heap.held_back > HELD_BACK_LIMIT:
             heap.sweep()
         if block.exposed:
-            _poison_closed(heap, block)
+            _poison_closed(block)
     finally:
         heap.dropped.append(block)
 
 
-def _poison_closed(heap: Heap, block: Block) -> None:
+def _poison_closed(block: Block) -> None:
+    heap = block.heap
     with heap.gpu.current():
         heap.wait()  # work queued before close() is legal
         with LOCK:

@@ -98,20 +98,20 @@ def tile(pattern: bytes, offset: int, size: int) -> bytes:
     return (pattern * -(-(offset + size) // len(pattern)))[offset : offset + size]
 
 
-@functools.lru_cache(256)
-def guard_tape(dtype: np.dtype) -> tuple[bytes, range]:
-    """A run of distinct guard elements, and the offsets at which an array may cut it in two.
+@functools.lru_cache(64)
+def guard_pairs(dtype: np.dtype) -> list[tuple[bytes, bytes]]:
+    """(front, back) guards, for successive arrays to take in turn.
 
-    What precedes the cut goes before the array and what follows it after. Successive arrays take
-    successive cuts, so no guard element of one matches the one at the same place in the next.
+    Each pair is cut from a run of distinct elements, two further on than the last, so the
+    elements next to one array match none next to its neighbours.
     """
     if dtype.itemsize > 1024:
-        return guard_tape(np.dtype(np.float32))
+        return guard_pairs(np.dtype(np.float32))
     size, base = dtype.itemsize, len(_GUARD_BYTES)
-    period = base**2 if 1 < size <= 32 else base
-    margin = -(-2 * GUARD // size)
-    index = np.arange(2 * (period + margin))[:, None]
-    position = np.arange(size)
-    rows = _GUARD_BYTES[(index + position * (7 + index // base)) % base]
+    period = base * 13 if 1 < size <= 32 else base
+    margin = -(-GUARD // size)
+    index = np.arange(2 * (period + margin))[:, None] - margin
+    rows = _GUARD_BYTES[(index + np.arange(size) * (7 + index // base)) % base]
     _each_number(rows, dtype, _mark_guard)
-    return rows.tobytes(), range(margin * size, (margin + 2 * period) * size, 2 * size)
+    run, cuts = rows.tobytes(), range(margin * size, (margin + 2 * period) * size, 2 * size)
+    return [(run[cut - GUARD : cut], run[cut : cut + GUARD]) for cut in cuts]

@@ -9,7 +9,7 @@ import ctypes
 import os
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -44,45 +44,52 @@ class _Mailbox:
     """One buffer for transfers that need a single round trip. Use it under LOCK."""
 
     def __init__(self) -> None:
-        self.buffer: Pinned | None = None
-        self.in_flight: Gpu | None = None
+        self.buffer: Any = None
+        self.in_flight: Any = None  # the stream that may still be using the buffer
 
-    def open(self, size: int) -> Pinned:
-        if self.in_flight:  # the last transfer was interrupted
-            cu.cuStreamSynchronize(self.in_flight.handle)
-            self.in_flight = None
+    def open(self, gpu: Gpu, size: int) -> Pinned:
+        """Start a transfer. End it with `finish`."""
+        if self.in_flight is not None:  # the last one was interrupted
+            cu.cuStreamSynchronize(self.in_flight)
         if self.buffer is None or self.buffer.size < size:
             self.buffer = Pinned(SMALL_MAILBOX if size <= SMALL_MAILBOX else CHUNK)
+        self.in_flight = gpu.handle
         return self.buffer
 
-    def exchange(self, gpu: Gpu, spans: Iterable[Sequence[int]], *, upload: bool) -> None:
-        """Copy consecutive bytes of the open buffer to or from each (address, size), and wait."""
-        host = self.buffer.address  # type: ignore[union-attr]
-        self.in_flight = gpu
-        for address, size in spans:
-            to, source = (address, host) if upload else (host, address)
-            ok(cu.cuMemcpyAsync(to, source, size, gpu.handle))
-            host += size
-        ok(cu.cuStreamSynchronize(gpu.handle))
+    def finish(self, queued: tuple = (0,)) -> None:
+        """Wait. `queued` is the result of the last driver call."""
+        if queued[0] or (queued := cu.cuStreamSynchronize(self.in_flight))[0]:
+            ok(queued)
         self.in_flight = None
 
-    def send(self, gpu: Gpu, spans: Iterable[Sequence[int]], data: bytes) -> None:
-        self.open(len(data)).view[: len(data)] = data
-        self.exchange(gpu, spans, upload=True)
+    def send(self, gpu: Gpu, address: int, data: bytes) -> None:
+        size = len(data)
+        buffer = self.open(gpu, size)
+        buffer.view[:size] = data
+        self.finish(cu.cuMemcpyAsync(address, buffer.address, size, gpu.handle))
 
-    def fetch(self, gpu: Gpu, spans: Iterable[Sequence[int]], total: int) -> memoryview:
+    def fetch(self, gpu: Gpu, address: int, size: int) -> memoryview:
         """The result is valid until LOCK is released."""
-        view = self.open(total).view
-        self.exchange(gpu, spans, upload=False)
-        return view
+        buffer = self.open(gpu, size)
+        self.finish(cu.cuMemcpyAsync(buffer.address, address, size, gpu.handle))
+        return buffer.view
+
+    def gather(self, gpu: Gpu, spans: Iterable[tuple[int, int]]) -> memoryview:
+        """Fetch each (address, size), one after another, up to SMALL_MAILBOX bytes in all."""
+        buffer = self.open(gpu, SMALL_MAILBOX)
+        host = buffer.address
+        for address, size in spans:
+            ok(cu.cuMemcpyAsync(host, address, size, gpu.handle))
+            host += size
+        self.finish()
+        return buffer.view
 
     def move(self, gpu: Gpu, piece: Piece, upload: bool) -> None:
-        buffer = self.open(piece.size)
+        buffer = self.open(gpu, piece.size)
         if upload:
             piece.on_host(buffer)
-        self.in_flight = gpu
         piece.on_device(buffer, gpu.handle)
-        self.exchange(gpu, (), upload=upload)
+        self.finish()
         if not upload:
             piece.on_host(buffer)
 

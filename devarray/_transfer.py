@@ -14,7 +14,7 @@ from cuda.bindings import driver as cu
 from devarray import _staging
 from devarray._context import LOCK, Gpu
 from devarray._driver import ok
-from devarray._layout import Layout, dense, opaque, words
+from devarray._layout import Layout, opaque, words
 from devarray._patterns import tile
 from devarray._staging import CHUNK, Pinned, mailbox
 
@@ -23,7 +23,6 @@ WORTH_READING_GAPS = 8
 _MAX_PITCH = 2**31 - 1
 _SEED = 64 << 10
 _MEMSETS = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
-_BYTE = np.dtype(np.uint8)
 
 Strides = tuple[int, ...]
 
@@ -33,14 +32,15 @@ def upload(
 ) -> None:
     """Write `host`. `front` and `back` go right before and after a contiguous layout."""
     size = len(front) + layout.nbytes + len(back)
-    uniform = not any(host.strides) and layout.nbytes > _SEED
+    uniform = not any(host.strides) and host.size > 1
     if layout.contiguous and size <= CHUNK and not uniform:
         with LOCK:
-            view = mailbox.open(size).view
+            buffer = mailbox.open(gpu, size)
+            view = buffer.view
             view[: len(front)] = front
             layout.over(view, len(front))[...] = opaque(host)
             view[size - len(back) : size] = back
-            mailbox.exchange(gpu, ((address - len(front), size),), upload=True)
+            mailbox.finish(cu.cuMemcpyAsync(address - len(front), buffer.address, size, gpu.handle))
         return
     if uniform and layout.contiguous:
         element = opaque(host)[(0,) * host.ndim + (...,)]
@@ -55,9 +55,15 @@ def download(gpu: Gpu, address: int, layout: Layout, host: np.ndarray) -> None:
 
 def _surround(gpu: Gpu, address: int, size: int, front: bytes, back: bytes) -> None:
     """Write the edges, if any, and wait for all that is on our stream."""
-    spans = (address - len(front), len(front)), (address + size, len(back))
+    if not front:
+        ok(cu.cuStreamSynchronize(gpu.handle))
+        return
     with LOCK:
-        mailbox.send(gpu, spans if front else (), front + back)
+        buffer = mailbox.open(gpu, len(front) + len(back))
+        buffer.view[: len(front) + len(back)] = front + back
+        ok(cu.cuMemcpyAsync(address - len(front), buffer.address, len(front), gpu.handle))
+        back_at = buffer.address + len(front)
+        mailbox.finish(cu.cuMemcpyAsync(address + size, back_at, len(back), gpu.handle))
 
 
 def fill(
@@ -71,6 +77,8 @@ def fill(
             break
     else:
         done = min(size, max(1, _SEED // len(pattern)) * len(pattern))
+        if done == size:
+            return write_bytes(gpu, address - len(front), front + tile(pattern, 0, size) + back)
         write_bytes(gpu, address, tile(pattern, 0, done))
         while done < size:
             ok(cu.cuMemcpyAsync(address + done, address, min(done, size - done), gpu.handle))
@@ -79,7 +87,9 @@ def fill(
 
 
 def write_bytes(gpu: Gpu, address: int, data: bytes) -> None:
-    upload(gpu, address, dense((len(data),), _BYTE, "C"), np.frombuffer(data, _BYTE))
+    for start in range(0, len(data), CHUNK):
+        with LOCK:
+            mailbox.send(gpu, address + start, data[start : start + CHUNK])
 
 
 def copy(gpu: Gpu, address: int, layout: Layout, origin: int, origin_layout: Layout) -> None:

@@ -100,7 +100,7 @@ def test_a_long_overrun_is_one_error(cuda_stream):
     pointers = {array.data_ptr() for array in arrays}
     first = next(array for array in arrays if array.data_ptr() + 768 in pointers)
     memset(first.data_ptr(), 0, 700, cuda_stream)
-    with pytest.raises(MemoryCheckError, match=r"^508 bytes were written past the end"):
+    with pytest.raises(MemoryCheckError, match=r"^256 bytes were written past the end"):
         first.to_numpy()
     devarray.check()
 
