@@ -45,6 +45,10 @@ def cuGetProcAddress(
     put32(found, 0)
 
 
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 class Driver:
     def __init__(self, shim: ctypes.CDLL, devices: int, memory: int) -> None:
         self.lock = threading.RLock()
@@ -74,6 +78,7 @@ class Driver:
         ]
         stubs = (ctypes.c_uint64 * 128).in_dll(shim, "stubs")
         self.stubs = {name: stubs[number] for number, name in enumerate(functions)}
+        self.stubs["cuDevicePrimaryCtxRelease"] = _address(shim.release_context)
         self._callback = self._dispatch  # C holds no reference
         ctypes.c_void_p.in_dll(shim, "dispatch").value = id(self._callback)
 
@@ -108,7 +113,7 @@ class Driver:
             return Status.NOT_SUPPORTED
 
         self._refusers.append(ctypes.CFUNCTYPE(ctypes.c_int)(refuse))
-        return ctypes.cast(self._refusers[-1], ctypes.c_void_p).value or 0
+        return _address(self._refusers[-1])
 
     def handle(self, thing: object) -> int:
         if thing not in self.handles:

@@ -82,10 +82,6 @@ def cuDevicePrimaryCtxRetain(d: "Driver", out: int, device: Int) -> None:
     put64(out, d.handle(d.contexts[d.device(device).ordinal]))
 
 
-def cuDevicePrimaryCtxRelease(d: "Driver", device: Int) -> None:
-    d.device(device)
-
-
 def cuCtxGetCurrent(d: "Driver", out: int) -> None:
     put64(out, d.handle(d.context()) if d.thread.contexts else 0)
 

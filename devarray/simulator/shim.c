@@ -51,6 +51,9 @@ static int forward(int number, PARAMETERS) {
 EACH(DEFINE)
 void *stubs[] = {EACH(LIST)};
 
+/* Called as a thread ends, when taking the GIL could race with the interpreter's exit. */
+int release_context(void) { return 0; }
+
 int cuGetProcAddress_v2(word name, word out, word version, word flags, word status) {
     return forward(0, name, out, version, flags, status, 0, 0, 0);
 }
