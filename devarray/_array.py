@@ -7,7 +7,16 @@ import numpy as np
 from cuda.core import Device, MemoryResource, Stream
 from numpy.typing import DTypeLike
 
-from devarray import _array_interface, _borrow, _dlpack, _layout, _memory, _transfer, _values
+from devarray import (
+    _access,
+    _array_interface,
+    _borrow,
+    _dlpack,
+    _layout,
+    _memory,
+    _transfer,
+    _values,
+)
 from devarray._context import CPU, CUDA, PINNED, Lane, StreamLike, lane_for
 from devarray._layout import Layout, address_of, dense, parse_dtype, parse_shape
 from devarray._memory import Lease
@@ -172,7 +181,7 @@ class DeviceArray:
         heap = block.heap
         with heap.gpu.current():
             heap.wait(None if stream is None else lane_for(stream, heap.gpu.ordinal).handle)
-            _memory.read(block, self._address, layout, host)
+            _access.read(block, self._address, layout, host)
         if out is None:
             return host
         if not np.may_share_memory(out, host):
@@ -231,14 +240,13 @@ class DeviceArray:
                 self[name]._write(source[name], stream)
             return
         gpu = block.heap.gpu
+        handle = None if stream is None else lane_for(stream, gpu.ordinal).handle
         with gpu.current():
-            block.heap.wait(None if stream is None else lane_for(stream, gpu.ordinal).handle)
-            if not layout.nbytes:
-                return
-            if isinstance(source, DeviceArray):
+            if isinstance(source, np.ndarray):
+                return _access.write(block, self._address, layout, source, handle)
+            block.heap.wait(handle)
+            if layout.nbytes:
                 _transfer.copy(gpu, self._address, layout, source._address, source._layout)
-            else:
-                _transfer.upload(gpu, self._address, layout, source)
 
     # Owning
 
@@ -477,16 +485,20 @@ class DeviceArray:
         )
 
 
-def as_device_array(value: Any, stream: StreamLike | None = None, cls: Any = DeviceArray) -> Any:
+def as_device_array(value: Any, cls: Any = DeviceArray) -> Any:
     """`value` if it is one, or its memory borrowed by either protocol; None for host data."""
     if isinstance(value, cls):
         value._open()
         return value
     if isinstance(value, DeviceArray):
         return value._view(value._layout.template, cls)
-    interface = getattr(value, "__cuda_array_interface__", None)
-    on_device = hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != CPU
-    # The array interface can describe records but hides which narrow float a void type is.
-    if interface is not None and not (on_device and _array_interface.is_opaque(interface)):
-        return cls._from_interface(interface, value, stream)
-    return cls.from_dlpack(value, stream=stream) if on_device else None
+    has_dlpack = hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != CPU
+    try:
+        interface = getattr(value, "__cuda_array_interface__", None)
+    except (KeyError, RuntimeError):  # torch and JAX, for a dtype or layout that it cannot name
+        if not has_dlpack:
+            raise
+        interface = None
+    if interface is not None and (not has_dlpack or _array_interface.says_enough(interface)):
+        return cls._from_interface(interface, value, None)
+    return cls.from_dlpack(value) if has_dlpack else None

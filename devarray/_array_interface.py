@@ -8,22 +8,28 @@ from typing import Any
 import numpy as np
 
 from devarray._borrow import WHOLE_DEVICE, Foreign
-from devarray._layout import Layout, strided
+from devarray._layout import Layout, has_gaps, strided
 
 
 def describe(layout: Layout, address: int, readonly: bool, stream: int) -> dict[str, Any]:
     fixed = layout.interface
     if fixed is None:
-        described = _descr(layout.dtype)
-        fixed = layout.interface = {
+        dtype, described = layout.dtype, _descr(layout.dtype)
+        # CuPy takes the item size from the fields, so it needs strides if padding follows them.
+        implied = layout.template.flags.c_contiguous and not has_gaps(dtype)
+        fixed = {
             "version": 3,
             "data": None,
             "stream": None,
             "shape": layout.shape,
-            "strides": None if layout.template.flags.c_contiguous else layout.strides,
-            "typestr": _typestr(layout.dtype),
-            "descr": [("", described)] if isinstance(described, str) else described,
+            "strides": None if implied else layout.strides,
+            "typestr": _typestr(dtype),
         }
+        if not isinstance(described, str):
+            fixed["descr"] = described
+        elif described[1] != "V":  # CuPy would read a nameless void field as an empty record
+            fixed["descr"] = [("", described)]
+        layout.interface = fixed
     interface = fixed.copy()
     interface["data"] = address, readonly
     interface["stream"] = stream
@@ -55,10 +61,10 @@ def _descr(dtype: np.dtype) -> str | list[tuple]:
     return entries
 
 
-def is_opaque(interface: Any) -> bool:
-    """Whether it describes bytes of no stated type."""
-    typestr, descr = interface.get("typestr"), interface.get("descr") or [("",)]
-    return str(typestr)[1:2] == "V" and not any(entry[0] for entry in descr)
+def says_enough(interface: Any) -> bool:
+    """False if DLPack could add when the data is ready, or which narrow float a void type is."""
+    named = any(entry[0] for entry in interface.get("descr") or ())
+    return interface.get("version") == 3 and (named or str(interface.get("typestr"))[1:2] != "V")
 
 
 def parse(interface: Any) -> Foreign:

@@ -1,5 +1,6 @@
 """The record of one allocation. It outlives its arrays, until the memory is safe to release."""
 
+import contextlib
 import linecache
 import os
 from types import CodeType
@@ -36,6 +37,6 @@ class Block:
         path = self.code.co_filename
         line = next(n for _, end, n in self.code.co_lines() if self.instruction < end) or 0
         source = linecache.getline(path, line).strip()
-        if os.path.isabs(path) and not (relative := os.path.relpath(path)).startswith(".."):
-            path = relative
+        with contextlib.suppress(OSError):  # the test may have removed the working directory
+            path = path.removeprefix(os.getcwd() + os.sep)
         return f"allocated at {path}:{line}" + (f": {source}" if source else "")

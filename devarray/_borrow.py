@@ -21,6 +21,7 @@ class Foreign(NamedTuple):
     readonly: bool
     # The stream with pending work on it; None if there is none, WHOLE_DEVICE if nobody says.
     pending: int | None
+    kind: int | None = None  # where the producer knows better than the driver
 
 
 def vet(
@@ -39,15 +40,17 @@ def vet(
         )
     lane = lane_for(stream, owner if kind == CUDA else ordinal)
     if block := heap_of(lane.gpu).block_at(address, start):
-        start, end = block.address, block.address + block.layout.nbytes
+        kind, start, end = block.kind, block.address, block.address + block.layout.nbytes
     low, high = layout.bounds
-    if address + low < start or address + high > end:
+    fits = start <= address + low and address + high <= end
+    # For a growing virtual-memory segment, the driver's range includes unmapped addresses.
+    if not fits or (not block and residence_of(address + high - 1).kind == CPU):
         raise error(
             f"{layout} with strides {layout.strides} covers bytes {address + low - start} to "
             f"{address + high - start} of an allocation of {end - start} bytes; "
             "the producer's shape, strides or pointer is wrong"
         )
-    return lane, kind
+    return lane, foreign.kind or kind
 
 
 def adopt(foreign: Foreign, lane: Lane, kind: int, producer: object) -> _memory.Lease:

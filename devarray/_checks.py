@@ -1,4 +1,4 @@
-"""Find, describe and repair damage to blocks. Call under LOCK, with the device current."""
+"""Find, report and repair damage to blocks."""
 
 import bisect
 import operator
@@ -8,12 +8,34 @@ import numpy as np
 
 from devarray import _transfer
 from devarray._block import Block
-from devarray._context import Gpu
+from devarray._context import LOCK, Gpu
+from devarray._errors import MemoryCheckError
 from devarray._patterns import GUARD, tile
 from devarray._slabs import SMALL
 from devarray._staging import CHUNK, SMALL_MAILBOX, mailbox
 
 by_address = operator.attrgetter("address")
+_faults: list[str] = []
+
+
+def inspect(gpu: Gpu, blocks: Iterable[Block], content_limit: float) -> bool:
+    """Repair any damage and queue its report. Call under LOCK, with the device current."""
+    damaged = sorted(_suspects(gpu, blocks, content_limit), key=by_address)
+    reports = [report for block in damaged for report in _repair(gpu, block)]
+    _faults.extend(reports)
+    return bool(reports)
+
+
+def raise_faults() -> None:
+    __tracebackhide__ = True
+    if _faults:
+        with LOCK:
+            reports = _faults[:]
+            _faults.clear()
+        if len(reports) > 10:
+            reports[10:] = [f"... and {len(reports) - 10} more"]
+        if reports:
+            raise MemoryCheckError("\n".join(reports))
 
 
 def is_intact(block: Block, image: memoryview, at: int) -> bool:
@@ -29,7 +51,7 @@ def is_intact(block: Block, image: memoryview, at: int) -> bool:
     )
 
 
-def suspects(gpu: Gpu, blocks: Iterable[Block], content_limit: float) -> list[Block]:
+def _suspects(gpu: Gpu, blocks: Iterable[Block], content_limit: float) -> list[Block]:
     """The blocks that need a closer look, found with few copies."""
     small, large, found = [], [], []
     for block in blocks:
@@ -76,7 +98,7 @@ def _large_suspects(gpu: Gpu, blocks: list[Block]) -> list[Block]:
     return found
 
 
-def repair(gpu: Gpu, block: Block) -> list[str]:
+def _repair(gpu: Gpu, block: Block) -> list[str]:
     """Restore what was overwritten, so that it is reported once, and return the reports."""
     front, back = block.guards
     data_end = block.address + block.layout.nbytes

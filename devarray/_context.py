@@ -8,7 +8,7 @@ import weakref
 from typing import Any, NamedTuple, Protocol
 
 from cuda.bindings import driver as cu
-from cuda.core import LEGACY_DEFAULT_STREAM, PER_THREAD_DEFAULT_STREAM, Device, Stream
+from cuda.core import Device, Stream
 
 from devarray._driver import ok, require_devices
 
@@ -16,8 +16,10 @@ LEGACY, PER_THREAD = 1, 2
 # DLPack's codes for where memory lives.
 CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
 
-# Guards all of devarray's shared state. It is never held while waiting for a caller's work.
+# Guards all shared state. Only a hold's release waits for a caller's work under it.
 LOCK = threading.RLock()
+# The streams that are being held, as _hold.Hold objects.
+holds: list[Any] = []
 
 
 class StreamLike(Protocol):
@@ -59,10 +61,7 @@ class Gpu:
             self.stream = device.create_stream()
         self.handle = self.stream.handle
         self.own = Lane(self, None, self.stream)
-        legacy, per_thread = (
-            Lane(self, stream, stream)
-            for stream in (LEGACY_DEFAULT_STREAM, PER_THREAD_DEFAULT_STREAM)
-        )
+        legacy, per_thread = (Lane(self, None, Stream.from_handle(h)) for h in (LEGACY, PER_THREAD))
         self.defaults = (legacy, legacy, per_thread)  # by handle: 0, 1, 2
         self.default = self.defaults[int(device.default_stream.handle)]
 
@@ -155,7 +154,7 @@ def stream_handle(stream: Any) -> int:
     return handle
 
 
-def lane_for(stream: StreamLike | None, device: Device | int | None = None) -> Lane:
+def lane_for(stream: Any, device: Device | int | None = None) -> Lane:
     if stream is None:
         return gpu_for(device).default
     known = _lanes.get(id(stream))

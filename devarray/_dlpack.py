@@ -224,7 +224,8 @@ def parse(capsule: Any, pending: int) -> tuple[Foreign, int | None]:
         raise BufferError(*error.args) from None
     readonly = bool(getattr(managed, "flags", 0) & _READ_ONLY)
     ordinal = tensor.device_id if tensor.device_type == CUDA else None
-    return Foreign(address, layout, readonly, pending), ordinal
+    kind = MANAGED if tensor.device_type == MANAGED else None
+    return Foreign(address, layout, readonly, pending, kind), ordinal
 
 
 def _narrow_dtype(name: str) -> np.dtype:

@@ -10,10 +10,9 @@ from cuda.bindings import driver as cu
 
 from devarray import _checks
 from devarray._block import Block
-from devarray._context import LOCK, Gpu
+from devarray._context import LOCK, Gpu, holds
 from devarray._driver import ok
-from devarray._errors import MemoryCheckError
-from devarray._hold import holds, release_holds
+from devarray._hold import release_holds
 from devarray._patterns import GUARD
 from devarray._slabs import SMALL, UNIT, Slab, Slabs
 from devarray._staging import mailbox
@@ -21,12 +20,13 @@ from devarray._staging import mailbox
 HELD_BACK_LIMIT = 192 << 20
 # Added to each dropped block's size, so that no more than about 1,000 wait on the host either.
 BLOCK_CHARGE = HELD_BACK_LIMIT // 1024
+# A sweep that falls due leaves the latest drops: `f(a().data_ptr(), b().data_ptr())` is common.
+_SPARED_BLOCKS = 64
 # A caller may keep a pointer, so older blocks are checked after each test too, up to these limits.
 _RECENT_BLOCKS = 64
 _RECENT_CONTENT = 1 << 20
 
 heaps: dict[Gpu, "Heap"] = {}
-_faults: list[str] = []
 
 
 class Heap:
@@ -35,6 +35,7 @@ class Heap:
         self.slabs = Slabs()
         self.blocks: dict[int, Block] = {}  # owned memory, by data address
         self.dropped: deque[Block] = deque()
+        self.dropped_borrowed: deque[Block] = deque()
         self.held_back = 0
         self.freed = 0
         self.watched: dict[Block, None] = {}
@@ -65,27 +66,31 @@ class Heap:
         block.exposed = True
         self.watched[block] = None
 
-    def wait(self, stream: int | None = None, *, may_sweep: bool = True) -> None:
+    def wait(self, stream: int | None = None, *, may_release: bool = True) -> None:
         """Wait for our work and for `stream`, by default the device. Needs the device current."""
-        if self.held_back > HELD_BACK_LIMIT and stream is None and may_sweep:
-            return self.sweep()
+        if stream is None and may_release:
+            if self.held_back > HELD_BACK_LIMIT:
+                return self.sweep()
+            if self.dropped_borrowed:
+                return self.release(_take(self.dropped_borrowed))
         if self.batch:
             self.flush()
         if holds:
             release_holds()
         ok(cu.cuCtxSynchronize() if stream is None else cu.cuStreamSynchronize(stream))
 
-    def sweep(self, *, keep_spares: bool = True) -> None:
-        """Release all that has been dropped so far."""
-        with LOCK:
-            blocks = [self.dropped.popleft() for _ in range(len(self.dropped))]
-        self.release(blocks, keep_spares=keep_spares)
+    def sweep(self) -> None:
+        """Release the older dropped blocks."""
+        charges = [block.size + BLOCK_CHARGE for block in list(self.dropped)[-_SPARED_BLOCKS:]]
+        totals = itertools.accumulate(reversed(charges))
+        spared = sum(total <= HELD_BACK_LIMIT * 3 // 4 for total in totals)
+        self.release(_take(self.dropped, spared) + _take(self.dropped_borrowed))
 
     def release(self, blocks: list[Block], *, keep_spares: bool = True) -> None:
-        """Wait for the device, then check and free blocks that no array refers to."""
+        """Wait, then check and free blocks that no array refers to."""
         with self.gpu.current():
             try:
-                self.wait(may_sweep=False)
+                wait_for_all_devices()
                 blocks.sort(key=_checks.by_address)
                 self.inspect([block for block in blocks if block.exposed])
             except BaseException:
@@ -120,11 +125,12 @@ class Heap:
         return buffers
 
     def drain(self, *, keep_spares: bool = True) -> None:
-        """Sweep until nothing is held back; releasing a producer can drop further arrays."""
-        self.sweep(keep_spares=keep_spares)
-        for _ in range(8):
-            if self.dropped:
-                self.sweep(keep_spares=keep_spares)
+        """Release all that is held back."""
+        for _ in range(8):  # releasing a producer can drop further arrays
+            blocks = _take(self.dropped) + _take(self.dropped_borrowed)
+            self.release(blocks, keep_spares=keep_spares)
+            if not (self.dropped or self.dropped_borrowed):
+                break
         # cuda.core makes the pool keep all that is freed, which other processes may need.
         if self.freed > HELD_BACK_LIMIT // 4 or not keep_spares:
             self.freed = 0
@@ -138,16 +144,9 @@ class Heap:
         """Record and repair damage to `blocks`. Needs the device current."""
         with LOCK:
             self.flush()
-            reported = len(_faults)
-            self._repair(blocks, content_limit)
-            if len(_faults) > reported:
+            if _checks.inspect(self.gpu, blocks, content_limit):
                 # A long overrun runs on into the neighbours. That is the same fault.
-                self._repair(self.blocks.values(), SMALL)
-
-    def _repair(self, blocks: Iterable[Block], content_limit: float) -> None:
-        damaged = _checks.suspects(self.gpu, blocks, content_limit)
-        for block in sorted(damaged, key=_checks.by_address):
-            _faults.extend(_checks.repair(self.gpu, block))
+                _checks.inspect(self.gpu, self.blocks.values(), SMALL)
 
     def inspect_recent(self) -> None:
         """Check the blocks that a test could reach, at a cost that earlier tests do not raise."""
@@ -166,7 +165,7 @@ class Heap:
 
     def survivors(self, test: object) -> list[Block]:
         """The blocks of the latest test that are still in use."""
-        if self.dropped:
+        if self.dropped or self.dropped_borrowed:
             self.drain()
         with LOCK:
             latest = itertools.takewhile(
@@ -188,16 +187,16 @@ def heap_of(gpu: Gpu) -> Heap:
     return heaps.get(gpu) or heaps.setdefault(gpu, Heap(gpu))
 
 
-def raise_faults() -> None:
-    __tracebackhide__ = True
-    if _faults:
-        with LOCK:
-            reports = _faults[:]
-            _faults.clear()
-        if len(reports) > 10:
-            reports[10:] = [f"... and {len(reports) - 10} more"]
-        if reports:
-            raise MemoryCheckError("\n".join(reports))
+def _take(queue: deque[Block], leave: int = 0) -> list[Block]:
+    with LOCK:
+        return [queue.popleft() for _ in range(len(queue) - leave)]
+
+
+def wait_for_all_devices() -> None:
+    """Any device in use, as a kernel on one may use the memory of another."""
+    for heap in list(heaps.values()):
+        with heap.gpu.current():
+            heap.wait(may_release=False)
 
 
 def check() -> None:
@@ -208,7 +207,6 @@ def check() -> None:
 
 def check_arrays(*, everything: bool) -> None:
     __tracebackhide__ = True
-    release_holds()
     for heap in list(heaps.values()):
         heap.drain()
         with heap.gpu.current():
@@ -216,4 +214,4 @@ def check_arrays(*, everything: bool) -> None:
                 heap.inspect(heap.blocks.values())
             else:
                 heap.inspect_recent()
-    raise_faults()
+    _checks.raise_faults()

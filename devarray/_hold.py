@@ -1,6 +1,7 @@
 """Hold a stream still, with no kernel: it waits on a word of pinned memory."""
 
 import ctypes
+import threading
 import time
 import warnings
 from collections import deque
@@ -9,7 +10,8 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from devarray._context import LEGACY, LOCK, PER_THREAD, Lane
+from devarray._block import Block
+from devarray._context import LEGACY, LOCK, PER_THREAD, Lane, holds
 from devarray._driver import ok
 from devarray._errors import HoldTimeoutWarning
 from devarray._staging import Pinned
@@ -18,7 +20,6 @@ from devarray._staging import Pinned
 _GRACE, _LONGEST_GRACE = 0.01, 0.05
 _SIGEV_THREAD = 2
 
-holds: list["Hold"] = []
 _free_gates: deque[int] = deque()
 
 
@@ -50,7 +51,9 @@ def _start_timer(gate: int, seconds: float) -> Callable[[], object]:
 class Hold:
     def __init__(self, lane: Lane, timeout: float) -> None:
         self.lane, self.timeout = lane, timeout
-        self.on_release: list[Callable[[], None]] = []
+        self.thread = threading.get_ident()
+        # For each block made during the hold, a lease on the values that are on their way to it.
+        self.staged: dict[Block, Any] = {}
         with LOCK, lane.gpu.current():
             # Gates are reused oldest first, long after a late timer could touch one.
             if len(_free_gates) < 64:
@@ -71,7 +74,7 @@ class Hold:
             self.marker = self.lane.stream.record()
 
     def __enter__(self) -> Any:
-        return self.lane.source
+        return self.lane.public_stream()
 
     def __exit__(self, *exception: object) -> None:
         if self in holds:
@@ -79,8 +82,15 @@ class Hold:
 
 
 def hold_on(lane: Lane) -> Hold | None:
-    matches = (h for h in holds if (h.lane.gpu, h.lane.handle) == (lane.gpu, lane.handle))
-    return next(matches, None)
+    for hold in holds[:]:
+        same_stream = lane.handle != PER_THREAD or hold.thread == threading.get_ident()
+        if same_stream and (hold.lane.gpu, hold.lane.handle) == (lane.gpu, lane.handle):
+            return hold
+    return None
+
+
+def is_holding() -> bool:
+    return any(not hold.gate.value for hold in holds[:])
 
 
 def release_holds() -> None:
@@ -95,10 +105,11 @@ def release_holds() -> None:
         while holds:
             hold = holds[-1]
             try:
-                hold.marker.sync()
-                for action in hold.on_release:
-                    action()
+                ok(cu.cuEventSynchronize(hold.marker.handle))
+                for block, lease in hold.staged.items():
+                    block.content = lease.block.content
             finally:
+                hold.staged.clear()
                 holds.pop().cancel_timer()
                 _free_gates.append(ctypes.addressof(hold.gate))
     if expired:

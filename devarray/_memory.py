@@ -1,4 +1,4 @@
-"""The life of one allocation: made or borrowed, read, then dropped or closed."""
+"""The life of one allocation: made or borrowed, then dropped or closed."""
 
 import gc
 import itertools
@@ -6,21 +6,20 @@ import os
 import sys
 from typing import Any
 
-import numpy as np
 from cuda.bindings import driver as cu
 from cuda.core import Buffer
 
-from devarray import _checks, _settings, _transfer
+from devarray import _settings, _transfer
 from devarray._block import Block
-from devarray._context import CUDA, LOCK, Gpu, Lane, residence_of
+from devarray._context import CUDA, LOCK, MANAGED, Gpu, Lane, holds, residence_of
 from devarray._driver import ok
 from devarray._errors import OutOfMemoryError
-from devarray._heap import BLOCK_CHARGE, HELD_BACK_LIMIT, heap_of, heaps, raise_faults
-from devarray._hold import Hold, hold_on, holds
-from devarray._layout import Layout, opaque, words
+from devarray._heap import BLOCK_CHARGE, HELD_BACK_LIMIT, heap_of, heaps, wait_for_all_devices
+from devarray._hold import Hold, hold_on, is_holding
+from devarray._layout import Layout, opaque
 from devarray._patterns import GUARD, guard_pairs, poison, tile
 from devarray._slabs import SLAB, SMALL, UNIT
-from devarray._staging import CHUNK, SMALL_MAILBOX, mailbox
+from devarray._staging import SMALL_MAILBOX
 
 Source = Any  # an ndarray, a pattern of bytes to repeat, or None
 
@@ -54,16 +53,14 @@ class Lease:
         if block.closing:
             block.closed = True
             return
-        if not (block.exposed or block.owned):  # no kernel got it from us: free the producer now
-            block.memory, block.size = None, 0
         heap = block.heap
         heap.held_back += block.size + charge
-        heap.dropped.append(block)
+        (heap.dropped if block.owned else heap.dropped_borrowed).append(block)
 
 
 def _new_lease(lane: Lane, layout: Layout) -> Lease:
     heap = heaps.get(lane.gpu) or heap_of(lane.gpu)
-    if heap.held_back > HELD_BACK_LIMIT:
+    if heap.held_back > HELD_BACK_LIMIT and not is_holding():  # a sweep would end the hold
         heap.sweep()
     frame: Any = sys._getframe(3)
     while _is_ours[frame.f_code.co_filename] and frame.f_back:
@@ -90,7 +87,7 @@ def allocate(
             "a device can access"
         )
     nbytes = layout.nbytes
-    if holds and nbytes and source is not None and (hold := hold_on(lane)):
+    if holds and nbytes and (source is not None or _settings.checks) and (hold := hold_on(lane)):
         return _allocate_behind(hold, lane, layout, source, resource, readonly)
     lease = _new_lease(lane, layout)
     block = lease.block
@@ -104,18 +101,19 @@ def allocate(
         layout.marks = poison(layout.dtype), guard_pairs(layout.dtype)
     pattern, pairs = layout.marks
     guards = pairs[next(_serial) % len(pairs)]
-    if readonly:
-        block.content = opaque(source).tobytes("A")
-        source = layout.over(block.content)
     if resource is not None or nbytes > _LARGEST_CARVED:
         with lane.gpu.current():
             _allocate_alone(block, guards, pattern if source is None else source, resource)
+        if readonly:
+            block.content = opaque(source).tobytes("A")
         return lease
 
     if source is None or type(source) is bytes:
         data = tile(source or pattern, 0, nbytes)
     else:
         data = opaque(source).tobytes("A")
+        if readonly:
+            block.content = data
     padding = _PADDING[-nbytes % UNIT]
     size = nbytes + len(padding) + 2 * GUARD
     heap = block.heap
@@ -148,12 +146,15 @@ def _add_slab(block: Block) -> None:
 def _allocate_alone(block: Block, guards: tuple[bytes, ...], source: Source, resource: Any) -> None:
     gpu, layout = block.heap.gpu, block.layout
     slack = UNIT - 1 if guards and resource is not None else 0  # it may not align as CUDA does
-    size = layout.nbytes + GUARD * len(guards) + slack
+    skew = getattr(resource, "devarray_skew", 0)  # cuda_any_layout asks for misalignment
+    size = layout.nbytes + GUARD * len(guards) + slack + skew
     block.memory = _obtain(gpu, gpu.resource if resource is None else resource, size, layout)
     block.size, block.resource, base = size, resource, int(block.memory.handle)
-    block.address = base + (GUARD if guards else 0) + (-base % UNIT if slack else 0)
+    block.address = base + (GUARD if guards else 0) + (-base % UNIT if slack else 0) + skew
     if resource is not None:
-        block.kind, ordinal, _, _ = residence_of(base)
+        kind, ordinal, _, _ = residence_of(base)
+        # Some drivers report a managed pool's memory as pinned.
+        block.kind = MANAGED if getattr(resource, "is_managed", False) else kind
         if block.kind == CUDA and ordinal != gpu.ordinal:
             raise ValueError(
                 f"memory_resource allocates on device {ordinal} but the array is on device "
@@ -173,19 +174,23 @@ def _allocate_alone(block: Block, guards: tuple[bytes, ...], source: Source, res
 def _allocate_behind(
     hold: Hold, lane: Lane, layout: Layout, source: Source, resource: Any, readonly: bool
 ) -> Lease:
-    """Poison now, and the values once the held stream moves. An upload there would block."""
-    lease = allocate(lane, layout, None, resource)
+    """Poison now, and the contents once the held stream moves, over whatever came too early.
+
+    They wait on the device, because an upload to a held stream could block.
+    """
+    lease = allocate(lane.gpu.own, layout, None, resource)
     staging = allocate(lane.gpu.own, layout, source, None, readonly)
-    block, content = lease.block, staging.block.content
+    block = lease.block
+    block.lane = lane
     with LOCK, lane.gpu.current():
         block.heap.flush()
         ok(cu.cuMemcpyAsync(block.address, staging.block.address, layout.nbytes, lane.handle))
         hold.mark()
         if hold in holds:
-            hold.on_release.append(lambda: setattr(block, "content", content))
+            hold.staged[block] = staging
             return lease
-    hold.marker.sync()  # released while we allocated
-    block.content = content
+    ok(cu.cuEventSynchronize(hold.marker.handle))  # released while we allocated
+    block.content = staging.block.content
     return lease
 
 
@@ -215,34 +220,6 @@ def borrow(lane: Lane, layout: Layout, address: int, kind: int, producer: object
     return lease
 
 
-def read(block: Block, address: int, layout: Layout, host: np.ndarray) -> None:
-    """Download a view and check its block. Needs the device current and waited for."""
-    __tracebackhide__ = True
-    heap, size = block.heap, block.size
-    intact = True
-    if not layout.nbytes:
-        pass
-    elif size <= SMALL or size <= min(CHUNK, _transfer.WORTH_READING_GAPS * layout.nbytes):
-        if block.guards:  # they come in the same copy
-            start, size = block.address - GUARD, block.layout.nbytes + 2 * GUARD
-        else:
-            start = block.address + block.layout.bounds[0]
-        with LOCK:
-            image = mailbox.fetch(heap.gpu, start, size)
-            opaque(host)[...] = layout.over(image, address - start)
-            intact = not block.guards or _checks.is_intact(block, image, 0)
-    else:
-        _transfer.download(heap.gpu, address, layout, host)
-        if block.exposed:
-            heap.inspect([block], content_limit=0)
-            if block.content:
-                uploaded = layout.over(block.content, address - block.address)
-                intact = np.array_equal(words(host), words(uploaded))
-    if not intact:
-        heap.inspect([block])
-    raise_faults()
-
-
 def close(holder: list[Any]) -> None:
     """Empty `holder`, a lease first. If that was the last, nothing may use the memory again."""
     block = holder[0].block
@@ -259,7 +236,7 @@ def close(holder: list[Any]) -> None:
         return heap.release([block])
     try:
         if heap.held_back > HELD_BACK_LIMIT:
-            heap.sweep()
+            heap.drain()
         if block.exposed:
             _poison_closed(block)
     finally:
@@ -269,7 +246,7 @@ def close(holder: list[Any]) -> None:
 def _poison_closed(block: Block) -> None:
     heap = block.heap
     with heap.gpu.current():
-        heap.wait()  # work queued before close() is legal
+        wait_for_all_devices()  # work queued before close() is legal
         with LOCK:
             if block.content:
                 heap.inspect([block])

@@ -79,17 +79,14 @@ def _mark_guard(rows: np.ndarray, dtype: np.dtype) -> None:
 
 @functools.lru_cache(256)
 def poison(dtype: np.dtype) -> bytes:
-    """What unwritten memory holds, to be repeated: one element, or two if they are raw bytes."""
-    if dtype.names is None and dtype.kind in "buSV" and not is_float(dtype):
-        return _POISON * (dtype.itemsize if dtype.itemsize % 2 else dtype.itemsize // 2)
+    """One element of unwritten memory."""
     element = np.resize(np.frombuffer(_POISON, np.uint8), (1, dtype.itemsize))
     _each_number(element, dtype, _mark_poison)
     return element.tobytes()
 
 
 def is_poison(array: np.ndarray) -> np.ndarray:
-    elements = words(np.frombuffer(poison(array.dtype), array.dtype))
-    return np.any([(words(array) == element).all(-1) for element in elements], axis=0)
+    return (words(array) == words(np.frombuffer(poison(array.dtype), array.dtype))[0]).all(-1)
 
 
 def tile(pattern: bytes, offset: int, size: int) -> bytes:
@@ -108,7 +105,7 @@ def guard_pairs(dtype: np.dtype) -> list[tuple[bytes, bytes]]:
     if dtype.itemsize > 1024:
         return guard_pairs(np.dtype(np.float32))
     size, base = dtype.itemsize, len(_GUARD_BYTES)
-    period = base * 13 if 1 < size <= 32 else base
+    period = base * 13 if size > 1 else base
     margin = -(-GUARD // size)
     index = np.arange(2 * (period + margin))[:, None] - margin
     rows = _GUARD_BYTES[(index + np.arange(size) * (7 + index // base)) % base]

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from cuda.bindings import driver as cu
 
-from devarray._context import LOCK, Gpu
+from devarray._context import LOCK, Gpu, holds
 from devarray._driver import ok
 
 CHUNK = 2 << 20
@@ -105,18 +105,18 @@ class _Channel:
     def run(self, gpu: Gpu, pieces: Iterator[Piece], upload: bool) -> None:
         if gpu not in self.streams:
             self.streams[gpu] = gpu.device().create_stream()
-        stream = self.streams[gpu]
+        stream = self.streams[gpu].handle
         arriving: tuple[Piece, Pinned] | None = None
         for turn, piece in enumerate(pieces):
             buffer = self.buffers[turn % 2]
             if upload:
                 piece.on_host(buffer)
-            stream.sync()
-            piece.on_device(buffer, stream.handle)
+            ok(cu.cuStreamSynchronize(stream))
+            piece.on_device(buffer, stream)
             if arriving:
                 arriving[0].on_host(arriving[1])
             arriving = None if upload else (piece, buffer)
-        stream.sync()
+        ok(cu.cuStreamSynchronize(stream))
         if arriving:
             arriving[0].on_host(arriving[1])
 
@@ -134,9 +134,12 @@ _helpers = ThreadPoolExecutor(_MAX_THREADS - 1, "devarray")  # starts threads on
 
 def move(gpu: Gpu, pieces: list[Piece], upload: bool) -> None:
     """Transfer every piece and wait. On return, by any route, nothing is still copying."""
-    if len(pieces) == 1:
-        with LOCK:
-            return mailbox.move(gpu, pieces[0], upload)
+    # Streams share a few hardware queues, so one of ours could be stuck behind a held one.
+    if len(pieces) == 1 or holds:
+        for piece in pieces:
+            with LOCK:
+                mailbox.move(gpu, piece, upload)
+        return
     total = sum(piece.size for piece in pieces)
     threads = max(1, min(total // _BYTES_PER_THREAD, len(os.sched_getaffinity(0)), _MAX_THREADS))
     with _pipeline_lock:

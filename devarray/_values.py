@@ -126,7 +126,7 @@ def _fits(value: Any, stored: Any) -> bool:
         return bool(exact == stored or np.isnat(exact))
     if is_float(stored.dtype) and not isinstance(value, numbers.Integral):
         same_class = (test(value) == test(complex(stored)) for test in (cmath.isnan, cmath.isinf))
-        return all(same_class) and (kind == "c" or value.imag == 0)
+        return all(same_class) and (kind == "c" or not value.imag) and bool(stored) == bool(value)
     if isinstance(stored, np.bytes_ | np.void):
         raw = value.encode() if isinstance(value, str) else value
         return isinstance(raw, bytes) and raw.rstrip(b"\0") == stored.tobytes().rstrip(b"\0")

@@ -10,7 +10,7 @@ from devarray import _compare, _hold, _values
 from devarray._array import as_device_array
 from devarray._context import StreamLike, lane_for
 from devarray._errors import HoldTimeoutWarning
-from devarray._heap import HELD_BACK_LIMIT, heap_of
+from devarray._heap import heap_of
 from devarray._patterns import is_float
 
 __all__ = ["HoldTimeoutWarning", "assert_allclose", "assert_array_equal", "hold"]
@@ -61,9 +61,7 @@ def hold(stream: StreamLike, timeout: float = 2.0) -> contextlib.AbstractContext
     if not 0 < timeout < math.inf:
         raise ValueError(f"timeout is {timeout!r}; pass a positive, finite number of seconds")
     lane = lane_for(stream)
-    heap = heap_of(lane.gpu)
-    if heap.held_back > HELD_BACK_LIMIT // 2 and not _hold.holds:
-        heap.sweep()  # now, because one that fell due later would end the hold
+    heap_of(lane.gpu)  # so that check() waits for this device, and ends the hold
     return _hold.Hold(lane, timeout)
 
 
@@ -76,8 +74,11 @@ def _to_host(value: Any, stream: StreamLike | None) -> Any:
     __tracebackhide__ = True
     if isinstance(value, np.ndarray):
         return _values.host_array(value, "the assertion")
-    if (array := as_device_array(value, stream)) is not None:
-        return array.to_numpy(stream=stream)
+    if (array := as_device_array(value)) is not None:
+        host = array.to_numpy(stream=stream)
+        if array is not value and stream is None:
+            array.close()  # gives the producer back now, not at the next wait
+        return host
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
     return np.asarray(value) if hasattr(value, "__array__") and not np.isscalar(value) else value

@@ -38,7 +38,8 @@ def test_borrowing_shares_memory_and_keeps_the_dtype(dtype, key):
     host = sample((3, 4), dtype)
     array = DeviceArray.from_numpy(host)[key]
     interface = array.__cuda_array_interface__
-    assert (interface["typestr"], interface["descr"]) == (dtype.str, dtype.descr)
+    assert interface["typestr"] == dtype.str
+    assert interface.get("descr") == (None if dtype == "V7" else dtype.descr)
     borrowed = borrow(foreign(array))
     assert (borrowed.owns_data, borrowed.readonly) == (False, False)
     assert (borrowed.data_ptr(), borrowed.dtype) == (array.data_ptr(), dtype)
@@ -49,7 +50,7 @@ def test_fields_out_of_order_or_overlapping():
     array = DeviceArray.from_numpy(sample(3, PADDED))
     assert borrow(array[["b", "a"]]).dtype == PADDED
     union = np.dtype({"names": ["i", "f"], "formats": ["i4", "f4"], "offsets": [0, 0]})
-    assert DeviceArray.zeros(1, union).__cuda_array_interface__["descr"] == [("", "|V4")]
+    assert borrow(DeviceArray.zeros(1, union)).dtype == "V4"
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e5m2", "float8_e4m3fn"])
@@ -86,20 +87,18 @@ def test_streams_are_ordered_both_ways(changes, cuda_stream_factory):
     assert later.to_numpy(stream=theirs).tolist() == [2] * 4
 
 
-@pytest.mark.parametrize("ending", ["unused", "exported", "closed"])
-def test_the_producer_lives_as_long_as_it_is_needed(ending):
+@pytest.mark.parametrize("closed", [False, True])
+def test_the_producer_lives_as_long_as_it_is_needed(closed):
     producer = foreign(DeviceArray.zeros(4, "u1"))
     alive, view = weakref.ref(producer), borrow(producer)[1:]
     del producer
     devarray.check()
     assert alive()
-    if ending != "unused":
-        view.data_ptr()
-    if ending == "closed":
+    if closed:
         view.close()
     del view
-    assert bool(alive()) == (ending == "exported")  # a kernel may still be using it
-    devarray.check()
+    assert bool(alive()) != closed  # after a drop, a kernel may still be using it
+    DeviceArray.zeros(1, "u1").to_numpy()
     assert not alive()
 
 

@@ -52,6 +52,7 @@ def test_shape_and_dtype_must_match(check):
         (np.array(["a"]), "a", "ab"),
         (np.array([True]), True, 2),
         (np.float32([1]), 1, None),
+        (np.float16([0]), 0.0, 1e-8),
         (np.array([(1, 2)], "i4,f4"), [(1, 2)], [(1, 3)]),
     ],
 )
@@ -83,3 +84,13 @@ def test_records_are_compared_by_field(check):
     other["v"][1, 0, 1, 2] += 1
     with pytest.raises(AssertionError, match=r"1 of 4 elements differ \(25%\)\n  \[1, 0\]"):
         check(upload(host), other)
+
+
+def test_dlpack_serves_when_the_interface_getter_fails():
+    array = upload(np.ones(2))
+
+    class Tensor:
+        __cuda_array_interface__ = property(lambda self: {}["float8"])
+        __dlpack__, __dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    assert_array_equal(Tensor(), 1)

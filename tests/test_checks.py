@@ -1,9 +1,12 @@
 """Each kind of bug, from driver calls, with its correct twin."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import ml_dtypes
 import numpy as np
 import pytest
-from cuda.core import ManagedMemoryResource
+from cuda.core import LegacyPinnedMemoryResource
 from support import DTYPES, NESTED, PACKED, delay, memcpy, memset, peek, run_python, same, sample
 from test_dlpack import NARROW
 
@@ -34,10 +37,10 @@ def test_empty_is_unlikely_as_an_integer(dtype):
     assert not (values == np.array(-1).astype(dtype)).any()
 
 
-def test_floats_in_records_and_in_raw_bytes_are_nan():
+def test_floats_in_records_and_in_views_are_nan():
     assert np.isnan(DeviceArray.empty(3, PACKED).to_numpy()["value"]).all()
     assert np.isnan(DeviceArray.empty(3, NESTED).to_numpy()["v"]).all()
-    assert np.isnan(DeviceArray.empty(16, "u1").view("f8").to_numpy()).all()
+    assert np.isnan(DeviceArray.empty(16, "i2").view("f8").to_numpy()).all()
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, ml_dtypes.bfloat16], ids=named)
@@ -89,7 +92,7 @@ def test_one_byte_outside_is_reported_once(offset, ask, count, cuda_stream):
 
 
 def test_a_callers_memory_resource_is_guarded_too(cuda_stream):
-    array = DeviceArray.zeros(3, "u1", memory_resource=ManagedMemoryResource())
+    array = DeviceArray.zeros(3, "u1", memory_resource=LegacyPinnedMemoryResource())
     memset(array.data_ptr(), 0, 4, cuda_stream)
     with pytest.raises(MemoryCheckError, match="past the end"):
         array[:1].to_numpy()
@@ -125,7 +128,7 @@ def test_an_overrun_of_dropped_scratch(count, cuda_stream):
     devarray.check()
     pointer = DeviceArray.empty(count, "u1").data_ptr()
     memset(pointer, 0, count + 1, cuda_stream)
-    for _ in range(1200):  # enough to have the block reused
+    for _ in range(2400):  # enough to have the block reused
         DeviceArray.empty(1, "u1")
     with pytest.raises(MemoryCheckError, match="past the end"):
         DeviceArray.zeros(1, "u1").to_numpy()
@@ -251,3 +254,52 @@ def test_a_million_dropped_arrays_leave_memory_flat():
         assert host_after - host < 10_000 and free - free_after <= 8 << 20
     """
     assert run_python(script, DEVARRAY_SIMULATE="1") == ""
+
+
+def test_a_pointer_just_taken_from_a_temporary_is_still_good(cuda_stream):
+    for value in range(1200):
+        pointer = DeviceArray.full(40_000, value, "u2").data_ptr()
+        result = DeviceArray.empty(40_000, "u2")
+        memcpy(result.data_ptr(), pointer, 80_000, cuda_stream)
+        assert result[-1].to_numpy(stream=cuda_stream) == value
+
+
+@pytest.mark.simulated
+@pytest.mark.needs_gpu(devices=2)
+def test_work_on_another_devices_stream_is_waited_for(cuda_stream_factory):
+    stream = cuda_stream_factory(1)
+    with DeviceArray.zeros(4, "u1") as array:
+        memset(array.data_ptr(), 1, 4, stream)
+    devarray.check()
+    memset(DeviceArray.zeros(4, "u1").data_ptr(), 1, 5, stream)
+    with pytest.raises(MemoryCheckError, match="past the end"):
+        devarray.check()
+
+
+@pytest.mark.parametrize("size", [10, 3_000_000])
+def test_the_thread_that_reads_the_array_gets_the_report(size, cuda_stream_factory):
+    def overrun(stream):
+        for _ in range(30):
+            array = DeviceArray.empty(size, "u1")
+            memset(array.data_ptr() + size, 0, 1, stream)
+            with pytest.raises(MemoryCheckError, match="past the end"):
+                array.to_numpy(stream=stream)
+
+    bystander, interval = DeviceArray.zeros(1, "u1"), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            future = pool.submit(overrun, cuda_stream_factory())
+            while not future.done():
+                bystander.to_numpy(stream=bystander.stream)
+            future.result()
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_a_report_needs_no_working_directory(cuda_stream, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    memset(DeviceArray.zeros(1, "u1").data_ptr(), 0, 2, cuda_stream)
+    with pytest.raises(MemoryCheckError, match="test_checks.py"):
+        devarray.check()

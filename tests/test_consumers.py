@@ -58,7 +58,7 @@ CONSUMERS = {
         "numba.cuda",
         lambda m, a: m.as_cuda_array(a),
         lambda t: t.copy_to_host(),
-        ("gaps", "reversed"),
+        ("reversed",),
     ),
 }
 
@@ -139,11 +139,18 @@ def test_torch_narrow_floats(name):
     tensor = torch.from_dlpack(DeviceArray.from_numpy(host))
     assert (tensor.dtype, tensor.float().tolist()) == (getattr(torch, name), [1, 2, 4])
     same(DeviceArray.from_dlpack(tensor).to_numpy(), host)
+    assert_array_equal(tensor, host)
 
 
 def test_torch_refuses_a_readonly_interface():
     with pytest.raises(TypeError):
         library("torch").as_tensor(DeviceArray.from_numpy(HOST, readonly=True), device="cuda")
+
+
+def test_cupy_reads_a_record_with_trailing_padding():
+    host = sample(5, np.dtype([("x", "f8"), ("n", "i4")], align=True))
+    theirs = library("cupy").asarray(DeviceArray.from_numpy(host))
+    same(DeviceArray.from_cuda_array_interface(theirs["n"]).to_numpy(), host["n"])
 
 
 def test_a_cupy_stream(cuda_device):

@@ -77,6 +77,9 @@ EXPRESSIONS = """
     np.maximum(a, 30)
     np.stack([a, a])
     np.zeros(2, like=a)
+    xp.apply_along_axis(xp.sum, 0, a)
+    xp.broadcast_to(array=a[0], shape=(2, 4))
+    xp.require(a[:, :2], requirements="C")
 """
 
 
@@ -95,6 +98,7 @@ VIEWS = """
     xp.flip(a); xp.flipud(a); xp.rot90(a); xp.real(a); xp.imag(a); xp.transpose(a);
     xp.moveaxis(a, 0, 1); xp.expand_dims(a, 1); xp.atleast_3d(a); xp.split(a, 2, axis=1)[1];
     xp.asarray(a); xp.ascontiguousarray(a); xp.asfortranarray(a.T); a.astype("c8", copy=False);
+    xp.einsum("ii->i", a[::-1, :3]); xp.einsum("ij->ji", a[:, ::2]);
     np.flip(a, 1); xp.lib.stride_tricks.as_strided(a, (2, 2), (8, 40))
 """
 VIEWS = [view.strip() for view in VIEWS.split(";")]
@@ -126,7 +130,8 @@ STATEMENTS = """
     a[:] = a[0].astype("i2");
     a[0] = a[1:2]; xp.copyto(a, a[1].copy()); xp.copyto(a, 0, where=a > 30);
     xp.fill_diagonal(a, 9); xp.put(a, xp.asarray([1]), 5); xp.add.at(a, xp.asarray([0, 0]), 1);
-    a.copy().sum(axis=0, out=a[0]); a.flat[::2] = 1; a.real = 2; np.negative(a, out=a)
+    a.copy().sum(axis=0, out=a[0]); a.flat[::2] = 1; a.real = 2; np.negative(a, out=a);
+    xp.copyto(src=a[1].copy(), dst=a); xp.dot(a[0], a[1], out=a[2, 0, ...])
 """
 
 
@@ -312,3 +317,53 @@ def test_allocators_and_pools(cp):
     assert (array.tolist(), len(given)) == ([2] * 5, 1)
     with pytest.raises(cp.cuda.memory.OutOfMemoryError):
         cp.empty(2**50, "u1")
+
+
+def test_computed_results_are_in_c_order(cp):
+    array = cp.asarray(HOST)
+    for result in (array[:, [0, 2]], cp.argwhere(array > 5), array.T + 1, cp.sort(array.T)):
+        assert result.flags.c_contiguous
+    owned = cp.require(array[:, :2], None, "O")
+    assert not cp.may_share_memory(owned, array)
+
+
+def test_arrays_as_values(cp, tmp_path):
+    array = cp.arange(6, dtype="i4")
+    assert bytes(array) == array.get().tobytes()
+    assert cp.broadcast(array, array[:, None]).shape == (6, 6)
+    cp.savez(tmp_path / "saved", x=array)
+    with cp.load(tmp_path / "saved.npz") as saved:
+        assert type(saved["x"]) is type(pickle.loads(array.dumps())) is cp.ndarray
+
+
+def test_threads_may_write_different_elements(cp):
+    array = cp.zeros(200, "i4")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda i: array.__setitem__([i] if i % 4 else i, 1), range(200)))
+    assert int(array.sum()) == 200
+
+
+def test_random_fills_out(cp):
+    rng, out = cp.random.default_rng(0), cp.zeros((2, 4))
+    rng.standard_gamma(2.0, out=out[0])
+    rng.random(4, cp.float64, out[1])
+    assert len(set(out.get().flat) - {0}) == 8
+
+
+def test_a_pool_counts_its_own_memory(cp):
+    pool, other = cp.cuda.MemoryPool(), cp.zeros(100)
+    with cp.cuda.using_allocator(pool.malloc):
+        assert pool.used_bytes() == 0
+        array = cp.zeros_like(other)
+    assert 800 <= pool.used_bytes() < 2500
+    assert cp.ndarray(2, "f8", array.data).data.mem is array.data.mem
+    del array
+    assert pool.used_bytes() == 0
+
+
+def test_pinned_memory_and_queued_copies(cp):
+    host, array = np.frombuffer(cp.cuda.alloc_pinned_memory(4), "u1", 4), cp.zeros(4, "u1")
+    array.data.memset_async(3, 4)
+    array.data.copy_to_host_async(host.ctypes.data, 4)
+    cp.cuda.get_current_stream().synchronize()
+    assert host.tolist() == [3] * 4

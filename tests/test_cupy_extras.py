@@ -1,5 +1,7 @@
 """What devarray.cupy does that CuPy does not."""
 
+import copy
+
 import numpy as np
 import pytest
 from support import memcpy
@@ -63,7 +65,11 @@ def test_creation_and_views_move_no_data():
     array = cp.zeros((3, 4), "c8")
     array.data_ptr()
     with simulator.trace() as trace:
-        for view in [*VIEWS, "xp.broadcast_to(a, (2, 3, 4))", "xp.unstack(a[0])"]:
+        for view in [
+            *(view for view in VIEWS if "einsum" not in view),
+            "xp.broadcast_to(a, (2, 3, 4))",
+            "xp.unstack(a[0])",
+        ]:
             eval(view, {"xp": cp, "np": np, "a": array})
     assert trace.copied == 0
 
@@ -79,3 +85,32 @@ def test_a_missing_name_says_what_to_do():
         cp.cublas  # noqa: B018
     with pytest.raises(AttributeError, match="has no 'nvrtc'.*cuda.core"):
         cp.cuda.nvrtc  # noqa: B018
+
+
+def test_an_unwritten_bool_is_not_true():
+    output = cp.empty(3, bool)
+    for judge in (output.all, lambda: output == cp.ones(3, bool)):
+        with pytest.raises(AssertionError, match="3 of 3 elements were never written"):
+            judge()
+    assert cp.equal(cp.ones(3), 1, output).all()
+
+
+def test_arguments_that_are_values_are_read():
+    array = cp.arange(4)
+    assert (cp.binary_repr(array.sum()), cp.size(array, array[0])) == ("110", 4)
+    assert cp.broadcast_shapes(array[1:3], (1,)) == (1, 2)
+    assert np.ones(2, like=array).get().tolist() == [1, 1]
+
+
+def test_an_allocators_memory_object_stays_visible():
+    given = cp.cuda.alloc(2000)
+    with cp.cuda.using_allocator(lambda size: given):
+        assert cp.arange(3).data.mem is given.mem
+
+
+@pytest.mark.needs_gpu(devices=2)
+def test_arrays_of_another_device():
+    with cp.cuda.Device(1):
+        array = cp.arange(3)
+    with cp.cuda.Stream():
+        assert cp.from_dlpack(array).device.id == copy.deepcopy(array).device.id == 1

@@ -1,9 +1,11 @@
 import ctypes
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import memcpy, peek, sample
+from cuda.core import PER_THREAD_DEFAULT_STREAM
+from support import memcpy, memset, peek, sample
 
 from devarray import DeviceArray
 from devarray.testing import HoldTimeoutWarning, assert_array_equal, hold
@@ -84,3 +86,30 @@ def test_a_released_hold_never_times_out(cuda_stream):
 def test_a_hold_needs_a_time_out(cuda_stream):
     with pytest.raises(ValueError, match="timeout is 0"):
         hold(cuda_stream, timeout=0)
+
+
+@pytest.mark.parametrize("right", [True, False])
+def test_a_launch_that_only_writes_must_use_the_stream_too(right, cuda_stream, cuda_held_stream):
+    output = DeviceArray.empty(4, "u1", stream=cuda_held_stream)
+    memset(output.data_ptr(), 7, 4, cuda_held_stream if right else cuda_stream)
+    assert (output.to_numpy() == 7).all() == right
+
+
+def test_setting_up_does_not_end_the_hold(cuda_stream, cuda_stream_factory):
+    with hold(cuda_stream, timeout=60):
+        array = DeviceArray.zeros(4, "u1", stream=cuda_stream)
+        array.fill(1)
+        array[::2] = [2, 3]
+        for _ in range(1200):
+            DeviceArray.empty(1, "u1")
+        assert min(peek(array.data_ptr(), 4, cuda_stream_factory())) > 3
+        assert array.to_numpy().tolist() == [2, 1, 3, 1]
+
+
+def test_another_threads_default_stream_is_not_held(cuda_stream):
+    def elsewhere():
+        array = DeviceArray.zeros(4, "u1", stream=PER_THREAD_DEFAULT_STREAM)
+        return peek(array.data_ptr(), 4, cuda_stream)
+
+    with hold(PER_THREAD_DEFAULT_STREAM, timeout=60), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(elsewhere).result() == bytes(4)

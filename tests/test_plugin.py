@@ -2,9 +2,10 @@ import re
 
 import numpy as np
 import pytest
-from support import DTYPES, run_python, same, sample
+from support import DTYPES, memset, run_python, same, sample
 
-from devarray import DeviceArray
+from devarray import DeviceArray, MemoryCheckError
+from devarray.testing import assert_array_equal
 
 XDIST = pytest.mark.parametrize("workers", [[], ["-n2"]], ids=["serial", "xdist"])
 
@@ -95,9 +96,13 @@ def test_each_test_starts_on_its_device_and_fixtures_can_be_replaced(run_pytest)
 
 
 @pytest.mark.simulated
-def test_a_pending_cuda_error_fails_the_test_that_left_it(run_pytest):
-    source = """
-        def test_faults(cuda_stream):
+@pytest.mark.parametrize("fixture", ["", "cuda_stream", "cuda_held_stream"])
+def test_a_pending_cuda_error_fails_the_test_that_left_it(run_pytest, fixture):
+    source = f"""
+        @pytest.mark.needs_gpu
+        def test_faults({fixture}):
+            Device().set_current()
+            cuda_stream = Device().create_stream()
             address = ok(cu.cuMemAlloc(64))
             memset(address, 0, 64, cuda_stream)
             ok(cu.cuMemFreeAsync(address, 1))
@@ -206,6 +211,10 @@ def test_each_fault_fails_the_test_that_did_it(run_pytest, workers):
         def test_overruns_on_a_thread(cuda_stream):
             thread = threading.Thread(target=overrun, args=[cuda_stream])
             thread.start(), thread.join()
+        def test_overruns_and_reads_on_a_thread(cuda_stream):
+            overrun(cuda_stream)
+            thread = threading.Thread(target=kept[-1].to_numpy)
+            thread.start(), thread.join()
         def test_overruns_in_teardown(sloppy): pass
 
         @pytest.mark.parametrize("_", range(100))
@@ -218,7 +227,14 @@ def test_each_fault_fails_the_test_that_did_it(run_pytest, workers):
         def test_innocent_last(pointer): pass
     """
     result = run_pytest(source, "-rfE", *workers)
-    failed = ["", "_and_fails", "_on_a_thread", "_through_an_old_pointer"]
+    failed = [
+        "",
+        "_and_fails",
+        "_and_skips",
+        "_and_reads_on_a_thread",
+        "_on_a_thread",
+        "_through_an_old_pointer",
+    ]
     expected = {f"test_overruns{name}": ["FAILED"] for name in failed}
     assert outcomes(result) == expected | {"test_overruns_in_teardown": ["ERROR"]}
     result.stdout.fnmatch_lines(["*MemoryCheckError: 1 byte*", "*allocated at test_inner.py:*"])
@@ -274,6 +290,11 @@ def test_leaks(run_pytest, workers):
         def test_fixtures(request, argument, holder):
             holder.append(DeviceArray.zeros(1, "u1"))
             cache.append(request.getfixturevalue("shared"))
+        @pytest.fixture(scope="session")
+        def table():
+            made = {}
+            return lambda size: made.setdefault(size, DeviceArray.zeros(size, "u1"))
+        def test_caching_fixture(table): table(3)
         def test_cycle():
             cycle = [DeviceArray.from_dlpack(DeviceArray.zeros(1, "u1"))]
             cycle += cycle, cycle[0].data_ptr()
@@ -287,7 +308,7 @@ def test_leaks(run_pytest, workers):
     failed = ["test_leaks", "test_leaks_a_capsule_of_a_fixture", "test_fails"]
     assert outcomes(result) == {name: ["FAILED"] for name in failed}
     result.stdout.fnmatch_lines(["leak: int32[[]7[]] is still alive*", "*: result = DeviceArray*"])
-    run_pytest(source, *workers).assert_outcomes(failed=1, passed=6)
+    run_pytest(source, *workers).assert_outcomes(failed=1, passed=7)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[::3], ids=str)
@@ -370,3 +391,25 @@ def test_as_cupy_leaves_no_trace_and_refuses_to_come_second(pytester):
             assert pytest.main(options) == pytest.ExitCode.USAGE_ERROR
     """
     assert "the real CuPy is already imported" in run_python(script, imports=False)
+
+
+def test_a_hold_that_times_out_only_warns_even_if_warnings_are_errors(run_pytest):
+    source = """
+        def test_waits(cuda_stream):
+            with testing.hold(cuda_stream, timeout=0.01):
+                cuda_stream.sync()
+    """
+    run_pytest(source, "-Werror").assert_outcomes(passed=1, warnings=1)
+
+
+@pytest.mark.parametrize("side", ["past the end", "before the start"])
+def test_any_layout_has_guards_at_its_edges(cuda_any_layout, side, cuda_stream):
+    array = cuda_any_layout(np.zeros(8, "i4"))
+    low, high = sorted([array[0].data_ptr(), array[-1].data_ptr()])
+    memset(high + 4 if side == "past the end" else low - 1, 0, 1, cuda_stream)
+    with pytest.raises(MemoryCheckError, match=side):
+        array.to_numpy()
+
+
+def test_any_protocol_takes_a_readonly_input(cuda_any_protocol):
+    assert_array_equal(cuda_any_protocol(np.arange(3), readonly=True), [0, 1, 2])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 from cuda.core import (
+    LEGACY_DEFAULT_STREAM,
     Device,
     LegacyPinnedMemoryResource,
     ManagedMemoryResource,
@@ -118,7 +119,8 @@ def test_dropping_and_repr_make_no_cuda_call(cuda_device):
     stream, other = cuda_device.create_stream(), cuda_device.create_stream()
     arrays = [DeviceArray.zeros(size, "u1", stream=stream) for size in (0, 9, 1 << 20)]
     arrays += [arrays[1].__dlpack__(), DeviceArray.from_dlpack(arrays[2], stream=other)]
-    arrays.append(DeviceArray.zeros(9, "u1", memory_resource=PinnedMemoryResource()))
+    arrays.append(DeviceArray.zeros(9, "u1", memory_resource=LegacyPinnedMemoryResource()))
+    arrays.append(DeviceArray.from_dlpack(cuda_device.allocate(9, stream=stream)))
     stream.close()
     other.close()
     gc.collect()
@@ -207,7 +209,11 @@ def test_devices_are_never_switched_silently(cuda_stream_factory):
 )
 def test_a_callers_memory_resource(resource, kind, size):
     host = sample(size, "u1")
-    array = DeviceArray.from_numpy(host, memory_resource=resource())
+    try:
+        resource = resource()
+    except RuntimeError as error:  # pools of these kinds need CUDA 13 and a platform that has them
+        pytest.skip(str(error))
+    array = DeviceArray.from_numpy(host, memory_resource=resource)
     array[1::1000] = host[1::1000] = 3
     assert array.data_ptr() % 256 == 0
     for twin in (array, array.copy(), DeviceArray.from_dlpack(array)):
@@ -248,3 +254,9 @@ def test_exit_is_clean_with_everything_alive():
         testing.hold(stream, timeout=60)
     """
     assert run_python(script) == "1\n"
+
+
+def test_closing_an_arrays_default_stream_harms_nothing():
+    DeviceArray.zeros(1, "u1").stream.close()
+    assert DeviceArray.zeros(1, "u1").stream == LEGACY_DEFAULT_STREAM
+    assert not LEGACY_DEFAULT_STREAM.is_closed

@@ -157,3 +157,10 @@ def test_it_refuses_once_another_driver_is_loaded(tmp_path):
             simulator.install()
     """
     assert run_python(script, DEVARRAY_SIMULATE="0") == ""
+
+
+@simulated
+def test_an_overlapping_copy_is_not_a_memmove(address, cuda_stream):
+    memset(address, 1, 1, cuda_stream)
+    memcpy(address + 1, address, 4, cuda_stream)
+    assert peek(address, 5, cuda_stream) != b"\1\1\0\0\0"

@@ -7,7 +7,7 @@ import numpy as np
 from devarray._array import DeviceArray, as_device_array
 from devarray._context import current_ordinal
 from devarray._layout import parse_shape
-from devarray.cupy import _host, _ndarray
+from devarray.cupy import _host, _indexing, _ndarray
 from devarray.cupy.cuda import memory, stream
 
 
@@ -21,7 +21,7 @@ def on_device(value: Any) -> Any:
         return value
     if isinstance(value, np.ndarray | list):
         return None
-    return as_device_array(value, stream.current(), _ndarray.ndarray)
+    return as_device_array(value, _ndarray.ndarray)
 
 
 def upload(host: np.ndarray) -> "_ndarray.ndarray":
@@ -151,7 +151,7 @@ def array(
         else:
             result = None if copy is False else empty_like(source, dtype, order)
             if result is not None:
-                result[...] = source
+                _indexing.assign(result, source)
     if result is None:
         raise ValueError("Unable to avoid copy while creating an array as requested; use copy=None")
     return result[(None,) * (ndmin - result.ndim)] if ndmin > result.ndim else result
@@ -165,6 +165,8 @@ def asarray(
     copy: bool | None = None,
     blocking: bool = False,
 ) -> "_ndarray.ndarray":
+    if type(a) is np.ndarray and dtype is None and order is None and copy is None:
+        return upload(a)
     return array(a, dtype, copy, order)
 
 
@@ -177,6 +179,14 @@ def ascontiguousarray(a: Any, dtype: Any = None) -> "_ndarray.ndarray":
 
 def asfortranarray(a: Any, dtype: Any = None) -> "_ndarray.ndarray":
     return array(a, dtype, None, "F", ndmin=1)
+
+
+def require(a: Any, dtype: Any = None, requirements: Any = None) -> "_ndarray.ndarray":
+    wanted = {requirement[0].upper() for requirement in requirements or ()}
+    if not wanted <= set("CFO") or wanted >= set("CF"):
+        raise ValueError(f"requirements is {requirements!r}; pass 'C' or 'F', and 'O' if you like")
+    a, order = asarray(a), next(iter(wanted - {"O"}), "A")
+    return array(a, dtype, ("O" in wanted and not a.owns_data) or None, order)
 
 
 def copy(a: Any, order: str = "K") -> "_ndarray.ndarray":
@@ -196,7 +206,7 @@ def asnumpy(
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> "_ndarray.ndarray":
-    borrowed = _ndarray.ndarray.from_dlpack(x, stream=stream.current())
+    borrowed = _ndarray.ndarray.from_dlpack(x)
     if device is not None and int(device) != borrowed.device.id:
         raise BufferError(
             f"the tensor is on {borrowed.device}; use cp.asarray() under `with device:`"

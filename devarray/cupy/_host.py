@@ -1,6 +1,8 @@
 """Run any NumPy function on device arrays: download, compute, write back, upload."""
 
+import contextlib
 import functools
+import threading
 import types
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from devarray._array import DeviceArray
+from devarray._compare import describe_unwritten
 from devarray._layout import NOWHERE, address_of, placeholder
+from devarray._patterns import is_poison
 from devarray.cupy import _creation
 
 _SCALARS = (int, float, complex, np.number, np.bool_)
@@ -20,11 +24,23 @@ _DEFAULTS = {
 }
 # These describe arrays or dtypes, read no element, and give Python values.
 _DESCRIPTIONS = {
-    "base_repr", "binary_repr", "broadcast_shapes", "can_cast", "common_type", "get_printoptions",
-    "iscomplexobj", "isdtype", "isfortran", "isrealobj", "isscalar", "issubdtype", "iterable",
-    "may_share_memory", "ndim", "printoptions", "promote_types", "result_type",
-    "set_printoptions", "shape", "shares_memory", "size",
+    "can_cast", "common_type", "iscomplexobj", "isdtype", "isfortran", "isrealobj", "isscalar",
+    "issubdtype", "iterable", "may_share_memory", "ndim", "promote_types", "result_type", "shape",
+    "shares_memory", "size",
 }  # fmt: skip
+_HOST_RESULTS = {
+    "base_repr", "binary_repr", "broadcast_shapes", "get_printoptions", "printoptions",
+    "set_printoptions",
+}  # fmt: skip
+# These change their first argument when they return None.
+_IN_PLACE = {
+    "at", "copyto", "fill_diagonal", "partition", "place", "put", "put_along_axis", "putmask",
+    "scatter", "shuffle", "sort",
+}  # fmt: skip
+# Any byte is a truth value, so these would take an unwritten bool for True.
+_JUDGES = {"all", "allclose", "any", "array_equal", "count_nonzero", "equal", "not_equal", "sum"}
+# Writing some elements rewrites the whole array, which must not undo another thread's write.
+WRITING = threading.RLock()
 
 
 class Mirrors:
@@ -47,43 +63,85 @@ class Mirrors:
             self.pairs[id(value)] = array, host
         return self.pairs[id(value)][1]
 
-    def upload(self, result: Any) -> Any:
+    def write_back(self, target: Any) -> None:
+        for array, host in self.pairs.values():
+            if host is target and host.flags.writeable:
+                array.copy_from_host(host)
+
+    def upload(self, result: Any, order: Any) -> Any:
         if isinstance(result, list | tuple):
-            return getattr(result, "_make", type(result))(map(self.upload, result))
+            parts = (self.upload(part, order) for part in result)
+            return getattr(result, "_make", type(result))(parts)
         if not isinstance(result, (np.ndarray, np.generic, *_SCALARS)):
             return result
         for array, host in self.pairs.values():
             if result is host:  # NumPy returns what it was told to write to
-                return _write_back(array, host)
-            if getattr(result, "base", None) is host and host.strides == array.strides:
-                address = array._layout.origin + address_of(result) - address_of(host)  # type: ignore[arg-type]
-                return array._view(placeholder(result.shape, result.dtype, result.strides, address))  # type: ignore[union-attr]
-        return _creation.upload(np.asarray(result))
+                self.write_back(host)
+                return array
+            is_view = getattr(result, "base", None) is host
+            if is_view and (view := _same_view(array, host, result)) is not None:
+                return view
+        return _creation.upload(np.asarray(result, order=order))
 
 
-def _write_back(array: DeviceArray, host: np.ndarray) -> DeviceArray:
-    if host.flags.writeable:
-        array.copy_from_host(host)
-    return array
+def _same_view(array: DeviceArray, host: np.ndarray, part: Any) -> DeviceArray | None:
+    """The view of `array` that `part` is of its compact copy, if strides can describe it."""
+    offset = address_of(part) - address_of(host)
+    strides = part.strides
+    if host.strides != array.strides:
+        if not part.size or part.itemsize != host.itemsize:
+            return None
+
+        def index(byte: int) -> np.ndarray:
+            flat = byte // host.itemsize
+            return np.array(np.unravel_index(flat, host.shape, array._layout.order))
+
+        first = index(offset)
+        axes = zip(part.shape, part.strides, strict=True)
+        steps = [index(offset + stride * (n > 1)) - first for n, stride in axes]
+        reaches = np.array([step * (n - 1) for step, n in zip(steps, part.shape, strict=True)])
+        lowest, highest = first + reaches.clip(max=0).sum(0), first + reaches.clip(min=0).sum(0)
+        if (lowest < 0).any() or (highest >= host.shape).any():
+            return None
+        offset, strides = int(first @ array.strides), [int(step @ array.strides) for step in steps]
+    return array._view(placeholder(part.shape, part.dtype, strides, array._layout.origin + offset))
 
 
 def call(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    mirrors = Mirrors()
-    args = tuple(map(mirrors.download, args))
-    kwargs = {name: mirrors.download(value) for name, value in kwargs.items()}
-    if default := _DEFAULTS.get(getattr(function, "__name__", "")):
-        position, name, value = default
-        if len(args) <= position and kwargs.get(name) is None and "stable" not in kwargs:
-            kwargs[name] = value
-    with np.errstate(all="ignore"):  # a GPU neither warns nor raises
-        result = function(*args, **kwargs)
-    if result is None:  # NumPy's sign that it changed its first argument
-        target = args[0] if args else next(iter(kwargs.values()), None)
-        for array, host in mirrors.pairs.values():
-            if host is target:
-                _write_back(array, host)
-    return mirrors.upload(result)
+    owner = getattr(function, "__self__", None)
+    name = getattr(function, "__name__", "")
+    name = owner.__name__ if name == "__call__" and isinstance(owner, np.ufunc) else name
+    with WRITING if name in _IN_PLACE else contextlib.nullcontext():
+        mirrors = Mirrors()
+        args = tuple(map(mirrors.download, args))
+        kwargs = {key: mirrors.download(value) for key, value in kwargs.items()}
+        if name in _DEFAULTS:
+            position, key, value = _DEFAULTS[name]
+            if len(args) <= position and kwargs.get(key) is None and "stable" not in kwargs:
+                kwargs[key] = value
+        if name in _JUDGES:
+            _require_written(args[:1] if name in ("all", "any", "sum") else args[:2])
+        # NumPy returns a scalar even when it has written to a 0-d argument.
+        scalars = [(host, host.tobytes()) for _, host in mirrors.pairs.values() if not host.ndim]
+        with np.errstate(all="ignore"):  # a GPU neither warns nor raises
+            result = function(*args, **kwargs)
+        for host, before in scalars:
+            if host is not result and host.tobytes() != before:
+                mirrors.write_back(host)
+        if result is None and name in _IN_PLACE:
+            named = (kwargs[key] for key in ("dst", "a", "arr", "x") if key in kwargs)
+            mirrors.write_back(args[0] if args else next(named))
+    # CuPy computes into C order, whatever the order of the inputs.
+    return mirrors.upload(result, None if "order" in kwargs or name == "load" else "C")
+
+
+def _require_written(operands: tuple) -> None:
+    __tracebackhide__ = True
+    for host in operands:
+        is_bool = isinstance(host, np.ndarray) and host.dtype.kind == "b"
+        if is_bool and (unwritten := is_poison(host)).any():
+            raise AssertionError(describe_unwritten(unwritten))
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
@@ -142,8 +200,14 @@ def _describe(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
             return value
         return placeholder(value.shape, value.dtype, value.strides, NOWHERE + value._address)
 
-    named = {name: stand_in(value) for name, value in kwargs.items()}
+    if function is np.size:  # its second argument is a value
+        args = (*args[:1], *Mirrors().download(args[1:]))
+    named = {key: value if key == "axis" else stand_in(value) for key, value in kwargs.items()}
     return without_reading(function, *map(stand_in, args), **named)
+
+
+def _on_host(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*Mirrors().download(args), **kwargs)
 
 
 def counterpart(module: types.ModuleType, name: str) -> Any:
@@ -159,5 +223,5 @@ def counterpart(module: types.ModuleType, name: str) -> Any:
         return _Indexer(value)
     if isinstance(value, type) or not callable(value):
         return value
-    runner = _describe if name in _DESCRIPTIONS else call
+    runner = _describe if name in _DESCRIPTIONS else _on_host if name in _HOST_RESULTS else call
     return functools.update_wrapper(functools.partial(runner, value), value, updated=())

@@ -8,6 +8,7 @@ import numpy as np
 
 from devarray._array import DeviceArray
 from devarray._layout import basic_index
+from devarray._values import repeated
 from devarray.cupy import _creation, _host
 
 
@@ -20,7 +21,7 @@ def get(a: Any, key: Any) -> Any:
 
 def put(a: Any, key: Any, value: Any) -> None:
     if (index := basic_index(key)) is not None:
-        return _assign(a._view(a._layout.template[index]), value)
+        return assign(a._view(a._layout.template[index]), value)
 
     def scatter(host: np.ndarray, key: Any, value: Any) -> None:
         host[_wrapped(key, host.shape)] = _creation.cast(value, host.dtype)
@@ -28,20 +29,19 @@ def put(a: Any, key: Any, value: Any) -> None:
     _host.call(scatter, a, key, value)
 
 
-def _assign(target: Any, value: Any) -> None:
+def assign(target: Any, value: Any) -> None:
     source = _creation.on_device(value)
-    if source is not None and (source.shape, source.dtype, source.device) == (
-        target.shape,
-        target.dtype,
-        target.device,
+    if source is None or not (
+        (source.shape, source.dtype) == (target.shape, target.dtype)
+        and source._open().block.heap is target._open().block.heap
     ):
-        return target._write(source)
-    host = _creation.cast(
-        _host.Mirrors().download(value if source is None else source), target.dtype
-    )
-    while host.ndim > target.ndim and len(host) == 1:
-        host = host[0, ...]
-    target._write(np.broadcast_to(host, target.shape))
+        host = _host.Mirrors().download(value if source is None else source)
+        host = _creation.cast(host, target.dtype)
+        while host.ndim > target.ndim and len(host) == 1:
+            host = host[0, ...]
+        source = np.broadcast_to(host, target.shape) if host.ndim else repeated(host, target.shape)
+    with _host.WRITING:
+        target._write(source)
 
 
 def _wrapped(key: Any, shape: tuple[int, ...]) -> tuple:
@@ -83,4 +83,10 @@ class Flat:
         return _host.call(lambda host, key: host.flat[key], self.base, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        _host.call(lambda host, *item: host.flat.__setitem__(*item), self.base, key, value)
+        def scatter(host: np.ndarray, key: Any, value: Any) -> None:
+            host.flat[key] = value
+
+        _host.call(scatter, self.base, key, value)
+
+    def copy(self) -> Any:
+        return self.base.flatten()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import pickle
 import sys
 from collections.abc import Callable
 from typing import Any, Self
@@ -25,7 +26,7 @@ _COMPUTED = (
 )  # fmt: skip
 _ON_THE_HOST = (
     "__bool__", "__complex__", "__contains__", "__float__", "__format__", "__int__", "__str__",
-    "dump", "dumps", "item", "tobytes", "tofile", "tolist",
+    "item", "tobytes", "tofile", "tolist",
 )  # fmt: skip
 
 
@@ -74,6 +75,8 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
     def __array_function__(self, function: Any, types: Any, args: tuple, kwargs: dict) -> Any:
         __tracebackhide__ = True
         name, cupy = function.__name__, sys.modules["devarray.cupy"]
+        if kwargs.get("device", "") is None:  # NumPy adds it to a call with like=
+            del kwargs["device"]
         for ours, numpys in ((cupy, np), (cupy.lib.stride_tricks, np.lib.stride_tricks)):
             if getattr(numpys, name, None) is function:
                 return getattr(ours, name)(*args, **kwargs)
@@ -126,6 +129,19 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
 
     def __reduce__(self) -> Any:
         return sys.modules["devarray.cupy"].array, (self.get(order="A"),)
+
+    def __deepcopy__(self, memo: dict) -> Any:
+        with self.device:
+            return self.copy("K")
+
+    def __bytes__(self) -> bytes:
+        return self.get().tobytes()
+
+    def dumps(self) -> bytes:
+        return pickle.dumps(self)
+
+    def ptp(self, *args: Any, **kwargs: Any) -> Any:
+        return _host.call(np.ptp, self, *args, **kwargs)
 
     def __index__(self) -> int:
         if self.ndim or self.dtype.kind not in "iu":

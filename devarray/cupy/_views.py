@@ -1,5 +1,6 @@
 """Functions that give views. NumPy works them out on a placeholder, so no data moves."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,8 @@ from devarray.cupy import _creation, _host, _ndarray
 
 
 def on_placeholder(function: Callable) -> Callable:
-    def view(a: Any, *args: Any, **kwargs: Any) -> Any:
+    def view(*args: Any, **kwargs: Any) -> Any:
+        a, *args = args or [kwargs.pop(next(iter(inspect.signature(function).parameters)))]  # type: ignore[assignment]
         a = a if isinstance(a, _ndarray.ndarray) else _creation.asarray(a)
         mirrors = _host.Mirrors()
         named = {name: mirrors.download(value) for name, value in kwargs.items()}

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from devarray._array import DeviceArray
 from devarray.cupy import _host
 
 _OWN_DTYPE = ("randint", "integers")
@@ -17,22 +18,31 @@ def _draw(method: Callable, /, *args: Any, **kwargs: Any) -> Any:
     name = method.__name__
     if name in _OWN_DTYPE or name == "shuffle":
         return _host.call(method, *args, **kwargs)
-    dtype = kwargs.pop("dtype", None)
-    if args and (inspect.isclass(args[-1]) or isinstance(args[-1], np.dtype | str)):
-        *args, dtype = args  # type: ignore[assignment]
-
-    def sample(*args: Any, out: Any = None, **kwargs: Any) -> np.ndarray:
-        if out is not None and not args:
+    dtype, out = kwargs.pop("dtype", None), kwargs.pop("out", None)
+    kwargs.pop("method", None)  # it chooses among algorithms for one distribution
+    for position, argument in enumerate(args):
+        if inspect.isclass(argument) or isinstance(argument, np.dtype | str):
+            out = next((later for later in args[position:] if isinstance(later, DeviceArray)), out)
+            args, dtype = args[:position], argument
+            break
+    if out is not None:
+        if dtype is not None and out.dtype != dtype:
+            raise TypeError(f"out is {out.dtype} but dtype is {np.dtype(dtype)}; make them agree")
+        dtype = out.dtype
+        if len(args) <= (name == "standard_gamma"):
             kwargs.setdefault("size", out.shape)
-        values = np.asarray(method(*args, **kwargs), dtype if out is None else out.dtype)
-        if name in _BELOW_ONE:  # rounding to a narrower float may reach 1
-            values = np.minimum(values, np.nextafter(values.dtype.type(1), 0))
-        if out is None:
-            return values
-        out[...] = values
-        return out
 
-    return _host.call(sample, *args, **kwargs)
+    def sample(*args: Any, **kwargs: Any) -> np.ndarray:
+        values = np.asarray(method(*args, **kwargs), dtype)
+        if name in _BELOW_ONE:  # rounding to a narrower float may reach 1
+            return np.minimum(values, np.nextafter(values.dtype.type(1), 0))
+        return values
+
+    drawn = _host.call(sample, *args, **kwargs)
+    if out is None:
+        return drawn
+    out.set(drawn.get())
+    return out
 
 
 class _Source:
@@ -48,7 +58,8 @@ class RandomState(_Source):
         self.seed(seed)
 
     def seed(self, seed: Any = None) -> None:
-        self._numpy = np.random.RandomState(np.random.MT19937(_host.Mirrors().download(seed)))
+        seed = None if seed is None else np.ravel(_host.Mirrors().download(seed))
+        self._numpy = np.random.RandomState(np.random.MT19937(seed))
 
 
 class Generator(_Source):

@@ -9,12 +9,14 @@ from devarray import _compare
 from devarray.cupy import _host
 
 
-def _lenient(assertion: Callable) -> Callable:
+def _lenient(assertion: Callable, passes_if_equal: bool = False) -> Callable:
     def compare(*args: Any, strides_check: bool = False, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         names = [name for name in ("actual", "desired", "x", "y", "a", "b") if name in kwargs]
         actual, desired, *rest = *args, *map(kwargs.pop, names)
         pair = _host.Mirrors().download([actual, desired])
+        if passes_if_equal and not (strides_check or kwargs.get("strict")) and _identical(*pair):
+            return None  # the usual case, for which NumPy's assertions are slow
         try:
             result = assertion(*pair, *rest, **kwargs)
         except AssertionError as error:
@@ -31,11 +33,16 @@ def _lenient(assertion: Callable) -> Callable:
     return compare
 
 
+def _identical(actual: Any, desired: Any) -> bool:
+    """Equal numbers. Poison is NaN as a float, so none is hiding among them."""
+    arrays = all(type(x) is np.ndarray and x.dtype.kind in "iufc" for x in (actual, desired))
+    with np.errstate(all="ignore"):
+        return arrays and actual.shape == desired.shape and not np.count_nonzero(actual != desired)
+
+
 def _unwritten(actual: Any, desired: Any, *, passed: bool) -> np.ndarray:
     first, second = np.asarray(actual), np.asarray(desired)
     with np.errstate(all="ignore"):
-        if passed and first.dtype.kind in "iufc" and not np.count_nonzero(first != second):
-            return np.zeros((), bool)
         try:
             first, second = np.broadcast_arrays(first, second)
             match: Any = (lambda a, b: np.ones(a.shape, bool)) if passed else np.equal
@@ -47,10 +54,10 @@ def _unwritten(actual: Any, desired: Any, *, passed: bool) -> np.ndarray:
             return np.zeros((), bool)
 
 
-assert_allclose = _lenient(np.testing.assert_allclose)
+assert_allclose = _lenient(np.testing.assert_allclose, passes_if_equal=True)
 assert_array_almost_equal = _lenient(np.testing.assert_array_almost_equal)
 assert_array_almost_equal_nulp = _lenient(np.testing.assert_array_almost_equal_nulp)
-assert_array_equal = _lenient(np.testing.assert_array_equal)
+assert_array_equal = _lenient(np.testing.assert_array_equal, passes_if_equal=True)
 assert_array_less = _lenient(np.testing.assert_array_less)
 assert_array_max_ulp = _lenient(np.testing.assert_array_max_ulp)
 

@@ -1,28 +1,28 @@
-"""Blame damaged memory, pending CUDA errors and leaks on the test that caused them."""
+"""Blame damaged memory and pending CUDA errors on the test that caused them."""
 
-import gc
 import sys
+import threading
+import warnings
 from collections.abc import Generator
 from typing import Any
 
 import pytest
-from _pytest.runner import runtestprotocol
 
 from devarray import _settings
-from devarray._errors import CudaError, MemoryCheckError
+from devarray._errors import CudaError, HoldTimeoutWarning, MemoryCheckError
 from devarray.pytest_plugin._options import RUN
 
 Hook = Generator[None, Any, Any]
 
 
-def _heaps() -> list[Any]:
+def heaps_in_use() -> list[Any]:
     module = sys.modules.get("devarray._heap")
     return list(module.heaps.values()) if module else []
 
 
 def _find_problem(item: pytest.Item, *, everything: bool = False) -> Exception | None:
     run = item.config.stash[RUN]
-    if run.broken_by or not _heaps():
+    if run.broken_by or not heaps_in_use():
         return None
     from devarray._heap import check_arrays
 
@@ -41,16 +41,30 @@ def _find_problem(item: pytest.Item, *, everything: bool = False) -> Exception |
 
 def _checked(item: pytest.Item, phase: str) -> Hook:
     __tracebackhide__ = True
+    report_thread_error = threading.excepthook
+    from_threads: list[Exception] = []
+
+    def keep_memory_errors(info: threading.ExceptHookArgs) -> None:
+        if isinstance(info.exc_value, MemoryCheckError):  # pytest would only warn
+            from_threads.append(info.exc_value)
+        else:
+            report_thread_error(info)
+
+    threading.excepthook = keep_memory_errors
     try:
         result = yield
     except (KeyboardInterrupt, pytest.exit.Exception):
         raise
-    except BaseException:
+    except BaseException as outcome:
         # Check all the same, or the next test would be blamed.
         if problem := _find_problem(item):
+            if isinstance(outcome, pytest.skip.Exception):
+                raise problem from None
             item.add_report_section(phase, "devarray", f"{type(problem).__name__}: {problem}")
         raise
-    if problem := _find_problem(item):
+    finally:
+        threading.excepthook = report_thread_error
+    if problem := _find_problem(item) or next(iter(from_threads), None):
         raise problem
     return result
 
@@ -59,6 +73,9 @@ def _checked(item: pytest.Item, phase: str) -> Hook:
 def pytest_runtest_setup(item: pytest.Item) -> Hook:
     __tracebackhide__ = True
     _settings.current_test = item.nodeid
+    # A correct test must pass under `-W error` too, unless a filter names this very warning.
+    if all(rule[2] is not HoldTimeoutWarning for rule in warnings.filters):
+        warnings.simplefilter("always", HoldTimeoutWarning)
     return (yield)
 
 
@@ -89,35 +106,3 @@ def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> 
         problem.add_note("Found at the end of the run; any test with the pointer may have done it.")
         raise problem
     return result
-
-
-def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-    """Hold the reports back: what has leaked shows only once the fixtures are gone."""
-    if not item.config.stash[RUN].leaks:
-        return None
-    item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-    reports = runtestprotocol(item, log=False, nextitem=nextitem)
-    if all(report.passed for report in reports) and (leaks := _leaks(item)):
-        for report in reports:
-            if report.when == "call":
-                report.outcome, report.longrepr = "failed", leaks
-    for report in reports:
-        item.ihook.pytest_runtest_logreport(report=report)
-    item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
-    return True
-
-
-def _leaks(item: pytest.Item) -> str:
-    # pytest keeps the `self` of a test method for the whole run.
-    getattr(getattr(item, "_instance", None), "__dict__", {}).clear()
-    if item.config.stash[RUN].broken_by or not _survivors(item):
-        return ""
-    gc.collect()
-    return "\n".join(
-        f"leak: {block.layout} is still alive after the test\n  {block.origin()}"
-        for block in _survivors(item)
-    )
-
-
-def _survivors(item: pytest.Item) -> list[Any]:
-    return [block for heap in _heaps() for block in heap.survivors(item.nodeid)]

@@ -51,11 +51,12 @@ def _needs(min_cc: Any = None, devices: int = 1, memory: int | None = None) -> t
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     # pytest calls this after it has applied `skip` marks and before it sets fixtures up.
-    _check_marks(item)
     run = item.config.stash[RUN]
-    if "cuda_device" in getattr(item, "fixturenames", ()) and run.device:
-        if run.broken_by:
-            pytest.fail(f"CUDA is unusable since {run.broken_by} left an error", pytrace=False)
+    has_fixture = "cuda_device" in getattr(item, "fixturenames", ())
+    if run.broken_by and (has_fixture or item.get_closest_marker("needs_gpu")):
+        pytest.fail(f"CUDA is unusable since {run.broken_by} left an error", pytrace=False)
+    _check_marks(item)
+    if has_fixture and run.device:
         run.device.set_current()  # an earlier test may have switched
 
 
@@ -70,6 +71,7 @@ def _check_marks(item: pytest.Item) -> None:
 
         from devarray._context import compute_capability
         from devarray._driver import ok
+        from devarray.pytest_plugin._streams import use_device
 
         if count < devices:
             raise _skip(f"{_UNSUITABLE} {devices} devices and there are {count}")
@@ -78,6 +80,7 @@ def _check_marks(item: pytest.Item) -> None:
                 raise _skip(f"{_UNSUITABLE} compute capability {min_cc} and found {found}")
             if (total := ok(cu.cuDeviceTotalMem(ordinal))) < memory:
                 raise _skip(f"{_UNSUITABLE} {memory:,} bytes on the device and found {total:,}")
+            use_device(ordinal)
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

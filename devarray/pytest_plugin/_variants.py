@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from devarray._array import DeviceArray
-from devarray._patterns import poison, tile
+from devarray._patterns import poison
 from devarray._values import host_array
 
 
@@ -18,13 +18,24 @@ def with_layout(layout: str, array: np.ndarray, **options: Any) -> DeviceArray:
     if layout == "reversed":
         backwards: Any = (*[slice(None, None, -1)] * host.ndim, ...)
         return DeviceArray.from_numpy(np.asarray(host[backwards], order="C"), **options)[backwards]
-    # Laid out on the host, as a write on the device would release a held stream.
-    count, used = (2 * host.size, np.s_[::2]) if layout == "gaps" else (host.size + 1, np.s_[1:])
-    padded = np.frombuffer(
-        bytearray(tile(poison(host.dtype), 0, count * host.itemsize)), host.dtype
-    )
-    padded[used] = host.ravel()
-    return DeviceArray.from_numpy(padded, **options)[used].reshape(host.shape)
+    if layout == "element-aligned":
+        options["memory_resource"] = _Skewed(options.get("memory_resource"), host.itemsize)
+        return DeviceArray.from_numpy(np.asarray(host, order="C"), **options)
+    spaced = np.frombuffer(bytearray(poison(host.dtype) * (2 * host.size - 1)), host.dtype)
+    spaced[::2] = host.ravel()
+    return DeviceArray.from_numpy(spaced, **options)[::2].reshape(host.shape)
+
+
+class _Skewed:
+    """A memory resource whose arrays start one element late, with guards at their edges."""
+
+    def __init__(self, resource: Any, skew: int) -> None:
+        self.resource, self.devarray_skew = resource, skew
+        self.is_device_accessible = resource is None or resource.is_device_accessible
+        self.is_managed = getattr(resource, "is_managed", False)
+
+    def allocate(self, size: int, *, stream: Any) -> Any:
+        return (self.resource or stream.device.memory_resource).allocate(size, stream=stream)
 
 
 class _Wrapper:
@@ -64,4 +75,7 @@ _WRAPPERS = {
 
 
 def with_protocol(protocol: str, array: np.ndarray, **options: Any) -> object:
-    return _WRAPPERS[protocol](DeviceArray.from_numpy(array, **options))
+    uploaded = DeviceArray.from_numpy(array, **options)
+    if protocol == "dlpack-legacy":  # it has no read-only flag, but the contents are still checked
+        uploaded._readonly = False
+    return _WRAPPERS[protocol](uploaded)

@@ -5,6 +5,8 @@ import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from devarray.simulator._abi import Int, get32, get64, put32, put64
 from devarray.simulator._control_calls import MAX_PITCH, cuCtxSynchronize, cuStreamSynchronize
 from devarray.simulator._memory import Kind, Pool, Region
@@ -177,8 +179,6 @@ def _queue(d: "Driver", handle: int, action: Callable[[], object], *regions: Reg
 
 
 def _rows(address: int, pitch: int, width: int, height: int) -> Any:
-    import numpy as np
-
     span: Any = (ctypes.c_char * 2**62).from_address(address)
     return np.ndarray((height, width), np.uint8, span, strides=(pitch, 1))
 
@@ -201,11 +201,16 @@ def _copy(
     for trace in d.traces:
         trace.copied += width * height
     destination, data = _rows(*to[:2], width, height), _rows(*source[:2], width, height)
+    if target and height == 1 and 0 < (lag := to[0] - source[0]) < width:
+        # CUDA leaves this undefined; copy forwards, as hardware may, which repeats the start.
+        return _queue(
+            d, stream, lambda: np.copyto(destination, np.resize(data[0, :lag], width)), target
+        )
     if origin is None:
         if width * height > _STAGED_UPLOAD:
             cuStreamSynchronize(d, stream)
         data = data.copy()
-    _queue(d, stream, lambda: destination.__setitem__(..., data), target, origin)
+    _queue(d, stream, lambda: np.copyto(destination, data), target, origin)
     if target is None or not any(r and r.kind is not Kind.PINNED for r in (target, origin)):
         cuStreamSynchronize(d, stream)
 

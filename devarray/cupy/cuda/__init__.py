@@ -10,8 +10,10 @@ from devarray.cupy.cuda.memory import (
     MemoryPointer,
     MemoryPool,
     OutOfMemoryError,
+    PinnedMemoryPool,
     UnownedMemory,
     alloc,
+    alloc_pinned_memory,
     get_allocator,
     malloc_async,
     malloc_managed,
@@ -28,15 +30,14 @@ from devarray.cupy.cuda.stream import (
 
 __all__ = [
     "BaseMemory", "Device", "Event", "ExternalStream", "Memory", "MemoryAsyncPool",
-    "MemoryPointer", "MemoryPool", "OutOfMemoryError", "Stream", "UnownedMemory", "alloc",
-    "device", "get_allocator", "get_current_stream", "get_device_id", "get_elapsed_time",
-    "is_available", "malloc_async", "malloc_managed", "memory", "runtime", "set_allocator",
-    "stream", "using_allocator",
+    "MemoryPointer", "MemoryPool", "OutOfMemoryError", "PinnedMemoryPool", "Stream",
+    "UnownedMemory", "alloc", "alloc_pinned_memory", "device", "get_allocator",
+    "get_current_stream", "get_device_id", "get_elapsed_time", "is_available", "malloc_async",
+    "malloc_managed", "memory", "runtime", "set_allocator", "stream", "using_allocator",
 ]  # fmt: skip
 
 
 def __getattr__(name: str) -> object:
     raise AttributeError(
-        f"devarray.cupy.cuda has no {name!r}: it has none of CuPy's compiler or libraries; "
-        "use cuda.core or cuda.bindings, or CuPy itself"
+        f"devarray.cupy.cuda has no {name!r}; use cuda.core or cuda.bindings, or real CuPy"
     )

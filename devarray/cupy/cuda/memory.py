@@ -1,14 +1,17 @@
 """CuPy's pointers, allocators and pools. Raw memory is a DeviceArray of bytes, so it is checked."""
 
 import contextlib
+import copy
+import ctypes
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cuda.core import Buffer, ManagedMemoryResource
+from cuda.core import Buffer, LegacyPinnedMemoryResource, ManagedMemoryResource
 
 from devarray._array import DeviceArray
-from devarray._context import current_ordinal, gpu_for
+from devarray._context import current_ordinal, gpu_for, stream_handle
 from devarray._errors import OutOfMemoryError as OutOfMemoryError
 from devarray._heap import heap_of
 from devarray.cupy.cuda import runtime
@@ -46,6 +49,8 @@ class Memory(UnownedMemory):
 
 
 class MemoryPointer:
+    _lease: object = None
+
     def __init__(self, mem: BaseMemory, offset: int) -> None:
         self.mem, self.ptr, self.device_id = mem, mem.ptr + offset, mem.device_id
 
@@ -57,7 +62,9 @@ class MemoryPointer:
         return self.ptr
 
     def __add__(self, offset: int) -> "MemoryPointer":
-        return MemoryPointer(self.mem, self.ptr - self.mem.ptr + offset)
+        moved = copy.copy(self)
+        moved.ptr += offset
+        return moved
 
     __radd__ = __add__
 
@@ -75,6 +82,21 @@ class MemoryPointer:
     def memset(self, value: int, size: int) -> None:
         runtime.memset(self.ptr, value, size)
 
+    def copy_from_async(self, mem: Any, size: int, stream: Any = None) -> None:
+        runtime.memcpyAsync(self.ptr, _address(mem), size, runtime.memcpyDefault, _handle(stream))
+
+    copy_from_device_async = copy_from_host_async = copy_from_async
+
+    def copy_to_host_async(self, mem: Any, size: int, stream: Any = None) -> None:
+        runtime.memcpyAsync(_address(mem), self.ptr, size, runtime.memcpyDefault, _handle(stream))
+
+    def memset_async(self, value: int, size: int, stream: Any = None) -> None:
+        runtime.memsetAsync(self.ptr, value, size, _handle(stream))
+
+
+def _handle(stream: Any) -> int:
+    return stream_handle(stream or get_current_stream())
+
 
 def _address(pointer: Any) -> int:
     return int(getattr(pointer, "value", pointer))  # ctypes.c_void_p has a value
@@ -83,6 +105,12 @@ def _address(pointer: Any) -> int:
 def pointer_to(array: DeviceArray) -> MemoryPointer:
     address, lease = array.data_ptr(), array._open()
     block = lease.block
+    # An allocator's pointer, or the memptr that the array was made from.
+    given = getattr(block.memory, "owner", None) if block.owned else block.memory
+    if address and isinstance(given, MemoryPointer):
+        pointer = MemoryPointer(given.mem, address - given.mem.ptr)
+        pointer._lease = lease
+        return pointer
     low, high = block.layout.bounds
     start = block.address + low if address else 0
     mem = UnownedMemory(start, high - low, lease, block.heap.gpu.ordinal)
@@ -99,24 +127,44 @@ def malloc_managed(size: int) -> MemoryPointer:
         return MemoryPointer(Memory(size, _resource=ManagedMemoryResource()), 0)
 
 
+def alloc_pinned_memory(size: int) -> Any:
+    """Host memory with the buffer protocol and a `ptr`."""
+    mem = Memory(max(size, 1), _resource=LegacyPinnedMemoryResource())
+    buffer: Any = (ctypes.c_char * size).from_address(mem.ptr)
+    buffer.mem, buffer.ptr = mem, mem.ptr
+    return buffer
+
+
 class MemoryPool:
-    """All pools are views of devarray's memory on the current device."""
+    """It counts what it gives out. devarray does the recycling, after its checks."""
 
     def __init__(self, allocator: Allocator | None = None) -> None:
-        self.malloc = allocator or malloc_async
+        self._allocator = allocator or malloc_async
+        self._given: weakref.WeakSet[BaseMemory] = weakref.WeakSet()
+
+    def malloc(self, size: int) -> MemoryPointer:
+        pointer = self._allocator(size)
+        self._given.add(pointer.mem)
+        return pointer
 
     def free_all_blocks(self, stream: object = None) -> None:
         heap_of(gpu_for(None)).drain(keep_spares=False)
 
     def used_bytes(self) -> int:
-        heap = heap_of(gpu_for(None))
-        return _pool_bytes(set(heap.blocks.copy().values()).difference(heap.dropped.copy()))
+        heap_of(gpu_for(None)).drain()
+        return sum(-(-size // _POOL_UNIT) * _POOL_UNIT for size in self._sizes())
 
-    def total_bytes(self) -> int:
-        return _pool_bytes(heap_of(gpu_for(None)).blocks.copy().values())
+    total_bytes = used_bytes
 
     def free_bytes(self) -> int:
-        return self.total_bytes() - self.used_bytes()
+        return 0
+
+    n_free_blocks = free_bytes
+
+    def _sizes(self) -> list[int]:
+        if self is _default_pool:
+            return [block.layout.nbytes for block in heap_of(gpu_for(None)).blocks.copy().values()]
+        return [mem.size for mem in self._given if mem.device_id == current_ordinal()]
 
 
 class MemoryAsyncPool(MemoryPool):
@@ -127,17 +175,15 @@ class MemoryAsyncPool(MemoryPool):
 
 
 class PinnedMemoryPool:
-    """No array's memory comes from it, so it is always empty."""
+    """It keeps nothing that is freed."""
+
+    malloc = staticmethod(alloc_pinned_memory)
 
     def free_all_blocks(self) -> None:
         pass
 
     def n_free_blocks(self) -> int:
         return 0
-
-
-def _pool_bytes(blocks: Any) -> int:
-    return sum(-(-block.layout.nbytes // _POOL_UNIT) * _POOL_UNIT for block in blocks)
 
 
 class _Choice(threading.local):

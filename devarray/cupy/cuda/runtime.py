@@ -75,6 +75,14 @@ def memGetInfo() -> tuple[int, int]:
     return result[1], ok(result)
 
 
+def malloc(size: int) -> int:
+    return int(_call(cu.cuMemAlloc, size)) if size else 0
+
+
+def free(ptr: int) -> None:
+    _call(cu.cuMemFree, ptr)
+
+
 def streamSynchronize(stream: int | None) -> None:
     gpu = gpu_for(None)
     with gpu.current():
