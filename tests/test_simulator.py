@@ -65,7 +65,7 @@ def test_blocking_streams_and_the_legacy_stream_wait_for_each_other(address, cud
 @simulated
 def test_pageable_memory_is_read_at_once_and_pinned_memory_late(address, cuda_stream):
     pageable, pinned = np.ones(1, "u1"), ok(cu.cuMemAllocHost(1))
-    ok(cu.cuMemcpyHtoDAsync(address, pageable, 1, cuda_stream.handle))
+    ok(cu.cuMemcpyHtoDAsync(address, pageable.ctypes.data, 1, cuda_stream.handle))
     ok(cu.cuMemcpyHtoDAsync(address + 1, pinned, 1, cuda_stream.handle))
     pageable[0] = 5
     ok(cu.cuMemsetD8(pinned, 5, 1))
