@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 BARE_CONTEXT = """
-import numpy
+import devarray  # loads nothing, unless the simulator is asked for
 from cuda.bindings import driver as cu
 cu.cuInit(0); cu.cuCtxSetCurrent(cu.cuDevicePrimaryCtxRetain(0)[1])
 """

@@ -209,9 +209,9 @@ def check_arrays(*, everything: bool) -> None:
     __tracebackhide__ = True
     for heap in list(heaps.values()):
         heap.drain()
-        with heap.gpu.current():
+        with heap.gpu.current(), LOCK:
             if everything:
-                heap.inspect(heap.blocks.values())
+                heap.inspect(block for block in heap.blocks.values() if block.exposed)
             else:
                 heap.inspect_recent()
     _checks.raise_faults()

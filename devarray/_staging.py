@@ -6,11 +6,11 @@ to memory that Python has released.
 
 import contextlib
 import ctypes
+import functools
 import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from cuda.bindings import driver as cu
@@ -129,7 +129,13 @@ class _Channel:
 mailbox = _Mailbox()
 _channels: list[_Channel] = []
 _pipeline_lock = threading.Lock()
-_helpers = ThreadPoolExecutor(_MAX_THREADS - 1, "devarray")  # starts threads on demand
+
+
+@functools.cache
+def _helpers() -> Any:
+    from concurrent.futures import ThreadPoolExecutor  # slow to import
+
+    return ThreadPoolExecutor(_MAX_THREADS - 1, "devarray")
 
 
 def move(gpu: Gpu, pieces: list[Piece], upload: bool) -> None:
@@ -168,7 +174,7 @@ def _run_pipeline(gpu: Gpu, queue: deque[Piece], channels: list[_Channel], uploa
     try:
         with contextlib.suppress(RuntimeError):  # no threads start while Python exits
             for channel in channels[1:]:
-                _helpers.submit(work, channel)
+                _helpers().submit(work, channel)
         work(channels[0])
     except BaseException as error:
         errors.append(error)

@@ -122,8 +122,7 @@ def _fits(value: Any, stored: Any) -> bool:
         return True
     kind = stored.dtype.kind
     if kind in "mM":
-        exact = stored if isinstance(value, int) else type(stored)(value)
-        return bool(exact == stored or np.isnat(exact))
+        return bool(isinstance(value, int) or np.isnat(stored) or type(stored)(value) == stored)
     if is_float(stored.dtype) and not isinstance(value, numbers.Integral):
         same_class = (test(value) == test(complex(stored)) for test in (cmath.isnan, cmath.isinf))
         return all(same_class) and (kind == "c" or not value.imag) and bool(stored) == bool(value)

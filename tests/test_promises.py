@@ -155,7 +155,7 @@ def test_threads_with_no_context(cuda_stream):
             same(array[::-1].to_numpy(), host[::-1])
             if size == 3000:
                 array.close()
-        devarray.check()
+                devarray.check()
         return True
 
     with ThreadPoolExecutor(4) as pool:
@@ -165,13 +165,16 @@ def test_threads_with_no_context(cuda_stream):
 @pytest.mark.needs_gpu(devices=2)
 @SIZES
 def test_another_device_leaves_the_context_alone(size, cuda_stream_factory):
+    Device(0).set_current()
     context, stream = int(ok(cu.cuCtxGetCurrent())), cuda_stream_factory(1)
     for options in ({"device": 1}, {"device": Device(1)}, {"stream": stream}):
         with DeviceArray.full(size, 1, "u1", **options) as array:
+            assert int(ok(cu.cuCtxGetCurrent())) == context
             borrowed = DeviceArray.from_dlpack(array.copy()[::2])
             borrowed.fill(2)
             assert (borrowed.device.device_id, array.__dlpack_device__()) == (1, (2, 1))
             assert (array.to_numpy().max(), borrowed.to_numpy().min()) == (1, 2)
+            assert int(ok(cu.cuCtxGetCurrent())) == context
         devarray.check()
         assert int(ok(cu.cuCtxGetCurrent())) == context
 

@@ -12,7 +12,7 @@ import numpy as np
 from devarray._array import DeviceArray
 from devarray._compare import describe_unwritten
 from devarray._layout import NOWHERE, address_of, placeholder
-from devarray._patterns import is_poison
+from devarray._patterns import is_poison, poison
 from devarray.cupy import _creation
 
 _SCALARS = (int, float, complex, np.number, np.bool_)
@@ -140,8 +140,8 @@ def _require_written(operands: tuple) -> None:
     __tracebackhide__ = True
     for host in operands:
         is_bool = isinstance(host, np.ndarray) and host.dtype.kind == "b"
-        if is_bool and (unwritten := is_poison(host)).any():
-            raise AssertionError(describe_unwritten(unwritten))
+        if is_bool and poison(host.dtype) in host.tobytes("A"):
+            raise AssertionError(describe_unwritten(is_poison(host)))
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:

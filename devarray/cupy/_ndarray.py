@@ -177,7 +177,8 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
     def _export_lane(self) -> Lane:
         """CuPy's arrays belong to no stream; they are ordered on the current one."""
         gpu = self._open().block.heap.gpu
-        return lane_for(stream.current(gpu.ordinal), gpu.ordinal)
+        current = stream.current(gpu.ordinal)
+        return gpu.default if current is None else lane_for(current, gpu.ordinal)
 
     def toDlpack(self) -> Any:
         return self.__dlpack__()
