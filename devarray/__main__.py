@@ -1,6 +1,8 @@
 """`python -m devarray`: report on the install, try it, and show what the checks catch."""
 
+import os
 import re
+import subprocess
 import sys
 from collections.abc import Callable
 from importlib import metadata
@@ -45,7 +47,7 @@ def _import_cuda_core() -> None:
 def _report_driver() -> None:
     from cuda.bindings import driver as cu
 
-    from devarray._driver import driver_is_installed, ok, require_devices
+    from devarray._driver import device_count, driver_is_installed, ok
 
     if not driver_is_installed():
         print("driver         none is installed, so this run uses the simulator")
@@ -56,7 +58,14 @@ def _report_driver() -> None:
         print(f"driver         CUDA {version // 1000}.{version % 1000 // 10}")
         if version // 1000 == cu.CUDA_VERSION // 1000 and version < cu.CUDA_VERSION:
             print("               older than cuda-bindings; update it if a call is not supported")
-    for ordinal in range(require_devices()):
+    if not device_count():
+        print(
+            "device         none was found, so the run starts again on the simulator\n", flush=True
+        )
+        # In a new process, because this one has loaded the real driver.
+        command = [sys.executable, "-m", "devarray"]
+        sys.exit(subprocess.call(command, env=os.environ | {"DEVARRAY_SIMULATE": "1"}))
+    for ordinal in range(device_count()):
         name = ok(cu.cuDeviceGetName(256, ordinal)).split(b"\0")[0].decode()
         major, minor = devarray.compute_capability(ordinal)
         gibibytes = ok(cu.cuDeviceTotalMem(ordinal)) / 2**30

@@ -102,6 +102,8 @@ def guard_pairs(dtype: np.dtype) -> list[tuple[bytes, bytes]]:
     Each pair is cut from a run of distinct elements, two further on than the last, so the
     elements next to one array match none next to its neighbours.
     """
+    if dtype.kind in "SUV" and dtype.names is None and not is_float(dtype):
+        return guard_pairs(np.dtype(np.uint32))  # strings of every length share one list
     if dtype.itemsize > 1024:
         return guard_pairs(np.dtype(np.float32))
     size, base = dtype.itemsize, len(_GUARD_BYTES)

@@ -23,6 +23,15 @@ def test_the_report_ends_with_the_planted_bugs():
     assert ("uses the simulator" in result.stdout) == ("Simulated GPU" in result.stdout)
 
 
+def test_a_driver_with_no_gpu_is_not_a_broken_install():
+    script = """
+        import runpy
+        cu.cuInit = lambda flags: (cu.CUresult.CUDA_ERROR_NO_DEVICE,)
+        runpy.run_module("devarray", run_name="__main__")
+    """
+    assert re.search("none was found.*round trip.*ok", run_python(script), re.S)
+
+
 def test_every_problem_is_listed_with_its_fix(tmp_path):
     (tmp_path / "libcuda.so.1").write_text("not a library")
     (tmp_path / "cuda_core-1.1.0.dist-info").mkdir()
