@@ -263,3 +263,27 @@ def test_closing_an_arrays_default_stream_harms_nothing():
     DeviceArray.zeros(1, "u1").stream.close()
     assert DeviceArray.zeros(1, "u1").stream == LEGACY_DEFAULT_STREAM
     assert not LEGACY_DEFAULT_STREAM.is_closed
+
+
+def test_one_upload_never_spans_two_allocations():
+    script = """
+        # A real pool may place allocations back to back; have the simulator do so.
+        import ctypes, mmap
+        from devarray.simulator._memory import Region
+        arena, plain = mmap.mmap(-1, 12 << 20), Region.__init__
+        base = ctypes.addressof(ctypes.c_char.from_buffer(arena))
+        starts = list(range(base, base + len(arena), 4 << 20))
+
+        def adjacent(region, capacity):
+            plain(region, capacity)
+            if capacity == 4 << 20:
+                region.address = starts.pop(0)
+
+        Region.__init__ = adjacent
+        DeviceArray.empty(128, "f4").data_ptr()
+        arrays = [DeviceArray.full(128, value, "f4") for value in range(4200)]
+        assert len({array.data_ptr() for array in arrays}) == 4200 and len(starts) == 1
+        assert all(array.to_numpy()[0] == value for value, array in enumerate(arrays))
+        devarray.check()
+    """
+    assert run_python(script, DEVARRAY_SIMULATE="1") == ""
