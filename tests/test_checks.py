@@ -279,6 +279,7 @@ def test_work_on_another_devices_stream_is_waited_for(cuda_stream_factory):
 @pytest.mark.parametrize("size", [10, 3_000_000])
 def test_the_thread_that_reads_the_array_gets_the_report(size, cuda_stream_factory):
     def overrun(stream):
+        stream.device.set_current()  # for this thread's own driver calls
         for _ in range(600 if size < 1000 else 30):
             array = DeviceArray.empty(size, "u1")
             memset(array.data_ptr() + size, 0, 1, stream)
