@@ -148,11 +148,12 @@ class DeviceArray:
             ) from error
         # A view, so that the memory survives obj.close().
         producer = (obj, obj[...]) if isinstance(obj, DeviceArray) else obj
-        return cls._from_interface(interface, producer, stream)
+        return cls._from_foreign(_array_interface.parse(interface), producer, stream)
 
     @classmethod
-    def _from_interface(cls, interface: Any, producer: object, stream: StreamLike | None) -> Self:
-        foreign = _array_interface.parse(interface)
+    def _from_foreign(
+        cls, foreign: _borrow.Foreign, producer: object, stream: StreamLike | None = None
+    ) -> Self:
         lane, kind = _borrow.vet(foreign, stream, ValueError)
         return cls._wrap(_borrow.adopt(foreign, lane, kind, producer), foreign.readonly)
 
@@ -500,5 +501,5 @@ def as_device_array(value: Any, cls: Any = DeviceArray) -> Any:
             raise
         interface = None
     if interface is not None and (not has_dlpack or _array_interface.says_enough(interface)):
-        return cls._from_interface(interface, value, None)
+        return cls._from_foreign(_array_interface.parse(interface), value)
     return cls.from_dlpack(value) if has_dlpack else None

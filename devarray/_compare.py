@@ -1,6 +1,7 @@
 """Compare host arrays, telling poison from real values, and say where they differ."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,13 @@ from devarray._patterns import is_float, is_poison
 
 Match = Callable[[np.ndarray, np.ndarray], np.ndarray]
 _SHOWN = 5
+
+
+def plainly_equal(first: Any, second: Any) -> bool:
+    """A quick test for the usual case. Poison is NaN as a float, so none hides in a match."""
+    numeric = all(type(x) is np.ndarray and x.dtype.kind in "iufc" for x in (first, second))
+    with np.errstate(all="ignore"):
+        return numeric and first.shape == second.shape and not np.count_nonzero(first != second)
 
 
 def differences(

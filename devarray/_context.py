@@ -8,7 +8,7 @@ import weakref
 from typing import Any, NamedTuple, Protocol
 
 from cuda.bindings import driver as cu
-from cuda.core import Device, Stream
+from cuda.core import Device, Stream, StreamOptions
 
 from devarray._driver import ok, require_devices
 
@@ -39,8 +39,7 @@ class Lane:
         """A Stream that the caller may close without harming us."""
         if isinstance(self.source, Stream) and not self.source.is_closed:
             return self.source
-        with self.gpu.current():
-            return self.gpu.device().create_stream(self.stream)
+        return self.gpu.create_stream(self.stream)
 
     def precede(self, consumer: int) -> None:
         """Make the stream `consumer` wait for what is queued here."""
@@ -55,10 +54,10 @@ class Gpu:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.context = int(ok(cu.cuDevicePrimaryCtxRetain(ordinal)))
+        self.stream = self.create_stream()
         with self.current():
-            device = self.device()
+            device = Device(ordinal)
             self.resource = device.memory_resource
-            self.stream = device.create_stream()
         self.handle = self.stream.handle
         self.own = Lane(self, None, self.stream)
         legacy, per_thread = (Lane(self, None, Stream.from_handle(h)) for h in (LEGACY, PER_THREAD))
@@ -72,11 +71,12 @@ class Gpu:
             return _UNCHANGED
         return _switch(self, previous)
 
-    def device(self) -> Device:
-        """This thread's Device, ready to create streams. Call it under `current()`."""
-        device = Device(self.ordinal)
-        device.set_current()
-        return device
+    def create_stream(self, wrapped: Any = None, **options: Any) -> Stream:
+        """A new stream, or a new reference to `wrapped`, from any thread."""
+        with self.current():
+            device = Device(self.ordinal)
+            device.set_current()  # each thread's Device refuses to work before this
+            return device.create_stream(wrapped, StreamOptions(**options) if options else None)
 
 
 class _Unchanged:
@@ -177,8 +177,7 @@ def _new_lane(stream: StreamLike, handle: int) -> Lane:
     if not _gpus:
         require_devices()
     gpu, key = gpu_for(Stream.from_handle(handle).device), id(stream)
-    with gpu.current():
-        lane = Lane(gpu, stream, gpu.device().create_stream(stream))
+    lane = Lane(gpu, stream, gpu.create_stream(stream))
     _lanes[key] = weakref.ref(lane, functools.partial(_lanes.pop, key))
     return lane
 

@@ -65,7 +65,7 @@ class Layout:
 
     @cached_property
     def order(self) -> Literal["C", "F"]:
-        return order_of(self.template)
+        return "F" if self.template.flags.fnc else "C"
 
     @cached_property
     def contiguous(self) -> bool:
@@ -84,10 +84,6 @@ class Layout:
     def over(self, buffer: Any, offset: int = 0) -> np.ndarray:
         """These elements as they lie in a host buffer."""
         return np.ndarray(self.shape, self.opaque, buffer, offset, self.strides)
-
-
-def order_of(array: np.ndarray) -> Literal["C", "F"]:
-    return "F" if array.flags.fnc else "C"
 
 
 def opaque(array: np.ndarray) -> np.ndarray:

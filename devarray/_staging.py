@@ -104,7 +104,7 @@ class _Channel:
 
     def run(self, gpu: Gpu, pieces: Iterator[Piece], upload: bool) -> None:
         if gpu not in self.streams:
-            self.streams[gpu] = gpu.device().create_stream()
+            self.streams[gpu] = gpu.create_stream()
         stream = self.streams[gpu].handle
         arriving: tuple[Piece, Pinned] | None = None
         for turn, piece in enumerate(pieces):

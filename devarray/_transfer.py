@@ -14,7 +14,7 @@ from cuda.bindings import driver as cu
 from devarray import _staging
 from devarray._context import LOCK, Gpu
 from devarray._driver import ok
-from devarray._layout import Layout, opaque, words
+from devarray._layout import Layout, bounds, opaque, words
 from devarray._patterns import tile
 from devarray._staging import CHUNK, Pinned, mailbox
 
@@ -113,7 +113,7 @@ class _Piece:
     ) -> None:
         self.address, self.strides, self.host, self.staged = address, strides, host, staged
         self.upload = upload
-        self.size = _span(host, staged)
+        self.size = bounds(host.shape, staged, host.itemsize)[1]
 
     def split(self) -> Iterator["_Piece"]:
         if self.size <= CHUNK:
@@ -174,13 +174,10 @@ def _move(gpu: Gpu, address: int, layout: Layout, host: np.ndarray, *, upload: b
     strides = tuple(kept[axis] for axis in order)
 
     staged = tuple(host.itemsize * math.prod(host.shape[i + 1 :]) for i in range(host.ndim))
-    if not upload and _span(host, strides) <= WORTH_READING_GAPS * host.nbytes:
+    span = bounds(host.shape, strides, host.itemsize)[1]
+    if not upload and span <= WORTH_READING_GAPS * host.nbytes:
         staged = strides
     _staging.move(gpu, list(_Piece(address, strides, host, staged, upload).split()), upload)
-
-
-def _span(host: np.ndarray, strides: Strides) -> int:
-    return host.itemsize + sum((n - 1) * s for n, s in zip(host.shape, strides, strict=True))
 
 
 def _merged(shape: Strides, strides: Strides, staged: Strides) -> list[tuple[int, int, int]]:

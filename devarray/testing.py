@@ -106,12 +106,10 @@ def _assert_match(
         problem = f"the shape is {actual.shape}, expected {expected.shape}"
     elif (typed or actual.dtype.names) and not _values.same_dtype(actual.dtype, expected.dtype):
         problem = f"the dtype is {actual.dtype}, expected {expected.dtype}"
+    elif _compare.plainly_equal(actual, expected):
+        return
     else:
         with np.errstate(all="ignore"):
-            # Poison is NaN as a float, so these plain matches cannot be hiding any.
-            plain = actual.dtype.kind in "iufc" and actual.dtype == expected.dtype
-            if plain and not np.count_nonzero(actual != expected):
-                return
             wrong, unwritten = _compare.differences(actual, expected, match)
             if not wrong.any():
                 return

@@ -29,9 +29,7 @@ def upload(host: np.ndarray) -> "_ndarray.ndarray":
         raise ValueError(f"Unsupported dtype {host.dtype}; convert the data to a numeric dtype")
     if not host.dtype.isnative:
         host = host.astype(host.dtype.newbyteorder("="))
-    return _ndarray.ndarray.from_numpy(
-        host, stream=stream.current(), memory_resource=memory.current_resource()
-    )
+    return _ndarray.ndarray.from_numpy(host, **_place())
 
 
 def cast(host: Any, dtype: Any) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Indexing and assignment with CuPy's rules."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -74,7 +73,7 @@ class Flat:
         self.base = base
 
     def __len__(self) -> int:
-        return math.prod(self.base.shape)
+        return self.base.size
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.base.flatten())

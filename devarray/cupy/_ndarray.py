@@ -55,10 +55,7 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         else:
             raise ValueError(f"strides {strides} do not suit shape {shape}; give one for each axis")
         foreign = _borrow.Foreign(memptr.ptr, layout, memptr.mem.readonly, None)
-        return cls._wrap(
-            _borrow.adopt(foreign, *_borrow.vet(foreign, None, ValueError), memptr),
-            foreign.readonly,
-        )
+        return cls._from_foreign(foreign, memptr)
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass

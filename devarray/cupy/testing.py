@@ -15,8 +15,9 @@ def _lenient(assertion: Callable, passes_if_equal: bool = False) -> Callable:
         names = [name for name in ("actual", "desired", "x", "y", "a", "b") if name in kwargs]
         actual, desired, *rest = *args, *map(kwargs.pop, names)
         pair = _host.Mirrors().download([actual, desired])
-        if passes_if_equal and not (strides_check or kwargs.get("strict")) and _identical(*pair):
-            return None  # the usual case, for which NumPy's assertions are slow
+        only_values = passes_if_equal and not (strides_check or kwargs.get("strict"))
+        if only_values and _compare.plainly_equal(*pair):
+            return None  # NumPy's assertions are slow
         try:
             result = assertion(*pair, *rest, **kwargs)
         except AssertionError as error:
@@ -31,13 +32,6 @@ def _lenient(assertion: Callable, passes_if_equal: bool = False) -> Callable:
 
     compare.__name__ = assertion.__name__
     return compare
-
-
-def _identical(actual: Any, desired: Any) -> bool:
-    """Equal numbers. Poison is NaN as a float, so none is hiding among them."""
-    arrays = all(type(x) is np.ndarray and x.dtype.kind in "iufc" for x in (actual, desired))
-    with np.errstate(all="ignore"):
-        return arrays and actual.shape == desired.shape and not np.count_nonzero(actual != desired)
 
 
 def _unwritten(actual: Any, desired: Any, *, passed: bool) -> np.ndarray:

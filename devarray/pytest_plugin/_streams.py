@@ -2,7 +2,7 @@
 
 import contextlib
 
-from cuda.core import Device, Stream, StreamOptions
+from cuda.core import Device, Stream
 
 from devarray._context import LEGACY, PER_THREAD, Lane, gpu_for, lane_for
 from devarray._heap import heap_of
@@ -28,9 +28,7 @@ class Streams:
         priority: int | None = None,
     ) -> Stream:
         gpu = heap_of(gpu_for(self.device if device is None else device)).gpu
-        with gpu.current():
-            options = StreamOptions(nonblocking=nonblocking, priority=priority)
-            stream = gpu.device().create_stream(options=options)
+        stream = gpu.create_stream(nonblocking=nonblocking, priority=priority)
         self.made.append((stream, lane_for(stream)))
         return stream
 

@@ -5,7 +5,6 @@ import weakref
 from typing import Any, ClassVar, Self
 
 from cuda.bindings import driver as cu
-from cuda.core import StreamOptions
 
 from devarray._context import PER_THREAD, StreamLike, current_ordinal, gpu_for, stream_handle
 from devarray._driver import ok
@@ -56,9 +55,7 @@ class Stream:
         self._owner: object = None
         if not (null or ptds):
             gpu = gpu_for(None)
-            with gpu.current():
-                options = StreamOptions(nonblocking=non_blocking, priority=priority)
-                self._owner = gpu.device().create_stream(options=options)
+            self._owner = gpu.create_stream(nonblocking=non_blocking, priority=priority)
             self.ptr, self.device_id = stream_handle(self._owner), gpu.ordinal
 
     @classmethod
