@@ -1,6 +1,7 @@
 """What devarray.cupy does that CuPy does not."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -114,3 +115,7 @@ def test_arrays_of_another_device():
         array = cp.arange(3)
     with cp.cuda.Stream():
         assert cp.from_dlpack(array).device.id == copy.deepcopy(array).device.id == 1
+
+
+def test_a_pickle_names_nothing_private():
+    assert pickle.dumps(cp.zeros(1), protocol=0).startswith(b"cdevarray.cupy\narray\n")

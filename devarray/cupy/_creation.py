@@ -157,6 +157,9 @@ def array(
     return result[(None,) * (ndmin - result.ndim)] if ndmin > result.ndim else result
 
 
+array.__module__ = "devarray.cupy"  # pickles name this function, so give its public home
+
+
 def asarray(
     a: Any,
     dtype: Any = None,

@@ -125,7 +125,7 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         return _creation.array(self, np.dtype(dtype), copy or None, order, bool(subok))
 
     def __reduce__(self) -> Any:
-        return sys.modules["devarray.cupy"].array, (self.get(order="A"),)
+        return _creation.array, (self.get(order="A"),)
 
     def __deepcopy__(self, memo: dict) -> Any:
         with self.device:
