@@ -69,6 +69,16 @@ def write(lib, array, host):
     lib.ready(array)
 
 
+def assign(lib, host):
+    target, source = lib.upload(host), lib.upload(host)
+    return lambda: (target.__setitem__(..., source), lib.ready(target))
+
+
+def upload_and_close(lib, host):
+    # The other libraries have no close(); their arrays are just dropped.
+    return lambda: getattr(lib.ready(lib.upload(host)), "close", bool)()
+
+
 def only_interface(array):
     return SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__)
 
@@ -88,6 +98,9 @@ ROWS = {
     "copy": (SIZES, on_array(lambda lib, a, host: lib.ready(lib.copy(a)))),
     "slice": ([4 * KIB], on_matrix(lambda lib, a, host: a[1:, ::2])),
     "reshape": ([4 * KIB], on_matrix(lambda lib, a, host: a.reshape(-1))),
+    "transpose": ([4 * KIB], on_matrix(lambda lib, a, host: a.T)),
+    "assign on the device": (SMALL_AND_LARGE, assign),
+    "upload and close": (SMALL_AND_LARGE, upload_and_close),
     "read one element": (SMALL_AND_LARGE, on_array(lambda lib, a, host: lib.download(a[7]))),
     "read a column": (SMALL_AND_LARGE, on_matrix(lambda lib, a, host: lib.download(a[:, 3]))),
     "read every other": (SMALL_AND_LARGE, on_array(lambda lib, a, host: lib.download(a[::2]))),

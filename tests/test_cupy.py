@@ -367,3 +367,33 @@ def test_pinned_memory_and_queued_copies(cp):
     array.data.copy_to_host_async(host.ctypes.data, 4)
     cp.cuda.get_current_stream().synchronize()
     assert host.tolist() == [3] * 4
+
+
+def test_runtime_and_device_queries(cp, cuda_device):
+    runtime, device = cp.cuda.runtime, cp.cuda.Device()
+    major, minor = cuda_device.compute_capability
+    properties = runtime.getDeviceProperties(device.id)
+    assert (properties["major"], device.compute_capability) == (major, f"{major}{minor}")
+    assert 0 < device.mem_info[0] <= runtime.memGetInfo()[1] == properties["totalGlobalMem"]
+    assert runtime.driverGetVersion() // 1000 >= runtime.runtimeGetVersion() // 1000 >= 12
+    with pytest.raises(runtime.CUDARuntimeError):
+        runtime.setDevice(99)
+    address, host = runtime.malloc(4), np.zeros(4, "u1")
+    runtime.memsetAsync(address, 7, 4, 0)
+    device.synchronize()
+    runtime.memcpy(host.ctypes.data, address, 4, runtime.memcpyDeviceToHost)
+    runtime.free(address)
+    assert host.tolist() == [7] * 4
+
+
+def test_what_cannot_be_done_in_place_raises(cp):
+    array = cp.asarray(HOST)
+    with pytest.raises(ValueError, match="avoid copy"):
+        cp.asarray(array, "f8", copy=False)
+    with pytest.raises(AttributeError):
+        array.T.shape = (12,)
+    with pytest.raises(TypeError):
+        array.imag = 1
+    with pytest.raises(AssertionError):
+        cp.testing.assert_array_list_equal([array, array], [HOST, HOST + 1])
+    same(array.get(), HOST)
