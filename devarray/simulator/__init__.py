@@ -4,20 +4,13 @@ It runs no kernels. Queued work runs as late as CUDA allows, so a missing wait g
 """
 
 import contextlib
-import ctypes
-import os
-import shlex
-import shutil
-import subprocess
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 from devarray.simulator._api import Driver, Trace
+from devarray.simulator._shim import load_shim
 
 __all__ = ["Trace", "install", "installed_devices", "trace"]
 
-_SONAME = "libcuda.so.1"
 _driver: Driver | None = None
 
 
@@ -34,13 +27,7 @@ def install(devices: int = 1, *, memory: int = 8 << 30) -> None:
                 f"{_driver.devices[0].capacity} bytes; start a new process to change that"
             )
         return
-    with contextlib.suppress(OSError):
-        ctypes.CDLL(_SONAME, mode=os.RTLD_NOLOAD)
-        raise RuntimeError(
-            "the real CUDA driver is already in use; install the simulator before the first CUDA "
-            "call, or start the process with DEVARRAY_SIMULATE=1"
-        )
-    _driver = Driver(_load_shim(), devices, memory)
+    _driver = Driver(load_shim(), devices, memory)
 
     # cuda.core 1.2 waits for a device through the CUDA runtime, which cannot start here.
     from cuda.bindings import driver, runtime
@@ -64,22 +51,3 @@ def trace() -> Iterator[Trace]:
         yield record
     finally:
         _driver.traces.remove(record)
-
-
-def _load_shim() -> ctypes.CDLL:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    if not shutil.which(compiler[0]):
-        raise RuntimeError(
-            f"the simulator needs a C compiler and {compiler[0]!r} was not found; "
-            "install gcc or clang, or set CC"
-        )
-    with tempfile.TemporaryDirectory() as folder:
-        library = os.path.join(folder, _SONAME)
-        source = Path(__file__).with_name("shim.c")
-        flags = ["-shared", "-fPIC", f"-Wl,-soname,{_SONAME}", "-o", library]
-        built = subprocess.run([*compiler, *flags, source], capture_output=True, text=True)
-        if built.returncode:
-            raise RuntimeError(
-                f"the C compiler could not build the simulator; set CC to another:\n{built.stderr}"
-            )
-        return ctypes.CDLL(library, mode=os.RTLD_GLOBAL)

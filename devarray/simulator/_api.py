@@ -76,7 +76,7 @@ class Driver:
             (name, f, [kind is Int for kind in f.__annotations__.values()][1:-1])
             for name, f in functions.items()
         ]
-        stubs = (ctypes.c_uint64 * 128).in_dll(shim, "stubs")
+        stubs = (ctypes.c_uint64 * 256).in_dll(shim, "stubs")
         self.stubs = {name: stubs[number] for number, name in enumerate(functions)}
         self.stubs["cuDevicePrimaryCtxRelease"] = _address(shim.release_context)
         self._callback = self._dispatch  # C holds no reference
