@@ -1,0 +1,1 @@
+"""The driver, devices, streams, staging and copies, and all that is particular to an OS."""
