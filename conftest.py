@@ -14,13 +14,13 @@ _ABSENT = 3
 
 
 def pytest_configure(config):
-    if devarray.simulator.installed_devices() or config.getoption("devarray_require_gpu"):
-        return
-    # In a child, because a process that has loaded the real driver cannot simulate it.
-    probe = f"import devarray; raise SystemExit(0 if devarray.is_available() else {_ABSENT})"
-    if subprocess.run([sys.executable, "-c", probe]).returncode == _ABSENT:
-        devarray.simulator.install(2)
-        os.environ["DEVARRAY_SIMULATE"] = "2"
+    if not devarray.simulator.installed_devices() and not config.getoption("devarray_require_gpu"):
+        # In a child, because a process that has loaded the real driver cannot simulate it.
+        probe = f"import devarray; raise SystemExit(0 if devarray.is_available() else {_ABSENT})"
+        if subprocess.run([sys.executable, "-c", probe]).returncode == _ABSENT:
+            devarray.simulator.install(2)
+    if devarray.simulator.installed_devices():
+        os.environ["DEVARRAY_SIMULATE"] = "2"  # for xdist's workers and the tests' children
 
 
 def pytest_report_header():

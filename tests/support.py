@@ -11,7 +11,6 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 HERE = Path(__file__).parent
-_libc = ctypes.CDLL(None)
 
 PADDED = np.dtype(
     {"names": ["a", "b"], "formats": ["u1", "<f8"], "offsets": [1, 8], "itemsize": 24}
@@ -43,8 +42,12 @@ def memcpy(to, source, count, stream):
 
 def delay(stream):
     """Keep a real GPU's stream busy, so that a missing wait shows there too."""
-    sleep = ctypes.cast(_libc.usleep, ctypes.c_void_p).value
-    ok(cu.cuLaunchHostFunc(stream.handle, cu.CUhostFn(sleep), 30_000))
+    if sys.platform == "win32":
+        sleep, duration = ctypes.windll.kernel32.Sleep, 30
+    else:
+        sleep, duration = ctypes.CDLL(None).usleep, 30_000
+    function = cu.CUhostFn(ctypes.cast(sleep, ctypes.c_void_p).value)
+    ok(cu.cuLaunchHostFunc(stream.handle, function, duration))
 
 
 def peek(address, count, stream):
@@ -92,16 +95,22 @@ def with_imports(source):
     return header + textwrap.dedent(source)
 
 
+def run_child(*arguments, **environment):
+    """Run Python with these arguments and variables. PYTHONPATH is extended, not replaced."""
+    if "PYTHONPATH" in environment:
+        environment["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
+    return subprocess.run(
+        [sys.executable, *arguments],
+        env={**os.environ, **environment},
+        capture_output=True,
+        encoding="utf-8",
+        timeout=300,
+    )
+
+
 def run_python(source, *, imports=True, **environment):
     """Run a script in a new process, and require a clean exit."""
     code = with_imports(source) if imports else textwrap.dedent(source)
-    path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
-    result = subprocess.run(
-        [sys.executable, "-c", code],
-        env={**os.environ, "PYTHONPATH": path, **environment},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    result = run_child("-c", code, **environment)
     assert (result.returncode, result.stderr) == (0, ""), result.stdout + result.stderr
     return result.stdout
