@@ -97,7 +97,9 @@ class DeviceArray:
     ) -> Self:
         """An array that holds poison until something writes to it."""
         layout = dense(parse_shape(shape), parse_dtype(dtype), order)
-        return cls._wrap(_memory.allocate(lane_for(stream, device), layout, None, memory_resource))
+        lease = _memory.allocate(lane_for(stream, device), layout, None, memory_resource)
+        lease.block.from_empty = True
+        return cls._wrap(lease)
 
     @classmethod
     def zeros(
@@ -230,6 +232,7 @@ class DeviceArray:
         """Store a source of the right shape and, but for byte order and padding, dtype."""
         lease, layout = self._writable(), self._layout
         block = lease.block
+        block.from_empty = False
         # In a view of some fields of a record, the gaps hold the other fields.
         by_field = _layout.has_gaps(layout.dtype) and not (
             block.owned and layout.dtype == block.layout.dtype
@@ -484,6 +487,11 @@ class DeviceArray:
             "a DeviceArray cannot be compared with == or !=; "
             "call devarray.testing.assert_array_equal(), or compare .to_numpy()"
         )
+
+
+def came_from_empty(array: DeviceArray) -> bool:
+    """Whether its memory came from `empty`, and devarray has not written to it since."""
+    return array._open().block.from_empty
 
 
 def as_device_array(value: Any, cls: Any = DeviceArray) -> Any:

@@ -31,6 +31,7 @@ class Block:
     guards: tuple[bytes, ...] = ()  # (front, back), once they are in place
     content = b""  # if set, the data must be this, repeated
     exposed = False  # its address has left devarray
+    from_empty = False  # and devarray has not written to it since
     closing = closed = False
 
     def origin(self) -> str:

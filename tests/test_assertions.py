@@ -1,13 +1,17 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import NESTED, sample
+from support import DTYPES, NESTED, memcpy, sample
 
 from devarray import DeviceArray
 from devarray.testing import assert_allclose, assert_array_equal
 
 upload = DeviceArray.from_numpy
 BOTH = pytest.mark.parametrize("check", [assert_array_equal, assert_allclose])
+
+
+def named(dtype):
+    return str(np.dtype(dtype))
 
 
 @BOTH
@@ -94,3 +98,30 @@ def test_dlpack_serves_when_the_interface_getter_fails():
         __dlpack__, __dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
     assert_array_equal(Tensor(), 1)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, ml_dtypes.bfloat16], ids=named)
+@pytest.mark.parametrize("check", [assert_array_equal, assert_allclose])
+def test_a_partly_unwritten_output(check, dtype, cuda_stream):
+    host = sample(10, dtype)
+    source, output = DeviceArray.from_numpy(host), DeviceArray.empty(10, dtype)
+    memcpy(output.data_ptr(), source.data_ptr(), 7 * host.itemsize, cuda_stream)
+    with pytest.raises(AssertionError, match=r"3 of 10 elements were never written: \[7\] to \[9"):
+        check(output, host)
+    memcpy(output.data_ptr(), source.data_ptr(), host.nbytes, cuda_stream)
+    check(output, host)
+
+
+@pytest.mark.parametrize("dtype", [*"efdF?", ml_dtypes.bfloat16], ids=named)
+def test_poison_passes_for_neither_nan_nor_true(dtype):
+    expected = np.full(4, np.nan).astype(dtype)
+    for check in (assert_array_equal, assert_allclose):
+        with pytest.raises(AssertionError, match="4 of 4 elements were never written"):
+            check(DeviceArray.empty(4, dtype), expected)
+        check(DeviceArray.from_numpy(expected), expected)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i4", "u1"])
+def test_a_value_that_really_is_poison_is_no_alarm(dtype):
+    poison = DeviceArray.empty(4, dtype).to_numpy()
+    assert_array_equal(DeviceArray.from_numpy(poison), poison)

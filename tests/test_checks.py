@@ -12,7 +12,6 @@ from test_dlpack import NARROW
 
 import devarray
 from devarray import DeviceArray, MemoryCheckError
-from devarray.testing import assert_allclose, assert_array_equal
 
 COUNTS = pytest.mark.parametrize("count", [1, 64, 1001, 30_001, 1_200_001])
 FLOATS = [*"efdgFD", ">f2", ">f4", ">f8", *(getattr(ml_dtypes, name) for name in NARROW)]
@@ -41,33 +40,6 @@ def test_floats_in_records_and_in_views_are_nan():
     assert np.isnan(DeviceArray.empty(3, PACKED).to_numpy()["value"]).all()
     assert np.isnan(DeviceArray.empty(3, NESTED).to_numpy()["v"]).all()
     assert np.isnan(DeviceArray.empty(16, "i2").view("f8").to_numpy()).all()
-
-
-@pytest.mark.parametrize("dtype", [*DTYPES, ml_dtypes.bfloat16], ids=named)
-@pytest.mark.parametrize("check", [assert_array_equal, assert_allclose])
-def test_a_partly_unwritten_output(check, dtype, cuda_stream):
-    host = sample(10, dtype)
-    source, output = DeviceArray.from_numpy(host), DeviceArray.empty(10, dtype)
-    memcpy(output.data_ptr(), source.data_ptr(), 7 * host.itemsize, cuda_stream)
-    with pytest.raises(AssertionError, match=r"3 of 10 elements were never written: \[7\] to \[9"):
-        check(output, host)
-    memcpy(output.data_ptr(), source.data_ptr(), host.nbytes, cuda_stream)
-    check(output, host)
-
-
-@pytest.mark.parametrize("dtype", [*"efdF?", ml_dtypes.bfloat16], ids=named)
-def test_poison_passes_for_neither_nan_nor_true(dtype):
-    expected = np.full(4, np.nan).astype(dtype)
-    for check in (assert_array_equal, assert_allclose):
-        with pytest.raises(AssertionError, match="4 of 4 elements were never written"):
-            check(DeviceArray.empty(4, dtype), expected)
-        check(DeviceArray.from_numpy(expected), expected)
-
-
-@pytest.mark.parametrize("dtype", ["f4", "i4", "u1"])
-def test_a_value_that_really_is_poison_is_no_alarm(dtype):
-    poison = DeviceArray.empty(4, dtype).to_numpy()
-    assert_array_equal(DeviceArray.from_numpy(poison), poison)
 
 
 @COUNTS

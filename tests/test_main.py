@@ -1,4 +1,4 @@
-"""`python -m devarray`, the README's example, and the benchmark command."""
+"""`python -m devarray`, and the README's example."""
 
 import os
 import re
@@ -55,9 +55,3 @@ def test_the_readme_example_passes(pytester):
     example = re.search("```python\n(.*?)```", (HERE.parent / "README.md").read_text(), re.S)[1]
     pytester.makepyfile(example)
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
-
-
-def test_every_benchmark_operation_runs():
-    options = ["--only", "^(?!process|typical test among)", "--largest", "1", "--seconds", "0"]
-    table = subprocess.check_output([sys.executable, HERE.parent / "benchmarks/run.py", *options])
-    assert re.search(r"\| typical test, 4 KiB( \| [\d.e+]+ \S?s){3} \|", table.decode())

@@ -1,19 +1,13 @@
-"""Assertions for device and host arrays, and a way to hold a stream still."""
+"""Assertions for device and host arrays."""
 
-import contextlib
-import math
 from typing import Any
 
 import numpy as np
 
-from devarray import _compare, _hold, _values
+from devarray import _compare, _values
 from devarray._array import as_device_array
-from devarray._context import StreamLike, lane_for
-from devarray._errors import HoldTimeoutWarning
-from devarray._heap import heap_of
+from devarray._context import StreamLike
 from devarray._patterns import is_float
-
-__all__ = ["HoldTimeoutWarning", "assert_allclose", "assert_array_equal", "hold"]
 
 
 def assert_array_equal(
@@ -51,18 +45,6 @@ def assert_allclose(
 
     title = f"arrays are not close (rtol={rtol}, atol={atol})"
     _assert_match(actual, expected, close, title, err_msg, stream)
-
-
-def hold(stream: StreamLike, timeout: float = 2.0) -> contextlib.AbstractContextManager:
-    """Keep work on `stream` from starting until devarray reads or waits, or the block ends.
-
-    After `timeout` seconds the hold lifts by itself, with a HoldTimeoutWarning.
-    """
-    if not 0 < timeout < math.inf:
-        raise ValueError(f"timeout is {timeout!r}; pass a positive, finite number of seconds")
-    lane = lane_for(stream)
-    heap_of(lane.gpu)  # so that check() waits for this device, and ends the hold
-    return _hold.Hold(lane, timeout)
 
 
 def _equal(first: np.ndarray, second: np.ndarray) -> np.ndarray:
