@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from devarray import _transfer
+from devarray import _settings, _transfer
 from devarray._block import Block
 from devarray._context import LOCK, Gpu
 from devarray._errors import MemoryCheckError
@@ -35,7 +35,13 @@ def raise_faults() -> None:
         if len(reports) > 10:
             reports[10:] = [f"... and {len(reports) - 10} more"]
         if reports:
-            raise MemoryCheckError("\n".join(reports))
+            raise _announced(MemoryCheckError("\n".join(reports)))
+
+
+def _announced(error: MemoryCheckError) -> MemoryCheckError:
+    if listener := _settings.listener:
+        listener(error)
+    return error
 
 
 def is_intact(block: Block, image: memoryview, at: int) -> bool:

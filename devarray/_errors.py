@@ -19,6 +19,10 @@ class MemoryCheckError(AssertionError):
     __module__ = "devarray"
 
 
+class LayoutError(ValueError):
+    """A layout cannot serve an array of this shape."""
+
+
 class CudaError(RuntimeError):
     """A driver call failed."""
 

@@ -1,6 +1,9 @@
 """Settings from the environment and the pytest plugin."""
 
 import os
+from collections.abc import Callable
+
+from devarray._errors import MemoryCheckError
 
 
 def parse_checks(text: str, source: str) -> bool:
@@ -23,3 +26,6 @@ checks = parse_checks(os.environ.get("DEVARRAY_CHECKS") or "on", "DEVARRAY_CHECK
 
 # The test that is running; None outside tests and inside wider-scoped fixtures.
 current_test: str | None = None
+
+# Told of each finding as it is raised.
+listener: Callable[[MemoryCheckError], None] | None = None

@@ -1,3 +1,4 @@
+import os
 import re
 
 import numpy as np
@@ -7,7 +8,7 @@ from support import DTYPES, memset, run_python, same, sample
 from devarray import DeviceArray, MemoryCheckError
 from devarray.testing import assert_array_equal
 
-XDIST = pytest.mark.parametrize("workers", [[], ["-n2"]], ids=["serial", "xdist"])
+XDIST = pytest.mark.parametrize("workers", [[], ["-pxdist", "-n2"]], ids=["serial", "xdist"])
 
 
 @pytest.fixture
@@ -148,9 +149,8 @@ def test_simulate_shows_in_the_header(run_pytest, no_gpu, workers):
     result.stdout.fnmatch_lines(["devarray: SIMULATED driver with 1 device(s), checks on"])
 
 
-def test_a_broken_driver_fails_instead_of_skipping(run_pytest, no_gpu, tmp_path, monkeypatch):
-    (tmp_path / "libcuda.so.1").write_text("not a library")
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+def test_a_broken_driver_fails_instead_of_skipping(run_pytest, no_gpu, driver_path):
+    driver_path.write_text("not a library")
     result = run_pytest(NEEDS_A_GPU)
     result.assert_outcomes(passed=1, skipped=1, errors=2)
     result.stdout.fnmatch_lines(["*the CUDA driver does not load*reinstall it"])
@@ -349,7 +349,7 @@ def test_any_protocol_gives_one_protocol(request, cuda_any_protocol):
 def test_as_cupy(run_pytest, pytester, workers, installed, tmp_path, monkeypatch):
     if installed:
         (tmp_path / "cupy.py").write_text("raise SystemExit('the real one')")
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     pytester.makeconftest("import cupy; assert cupy.__name__ == 'devarray.cupy'")
     source = """
         import importlib.util, subprocess, sys

@@ -1,6 +1,5 @@
 """Blame damaged memory and pending CUDA errors on the test that caused them."""
 
-import sys
 import threading
 import warnings
 from collections.abc import Generator
@@ -8,35 +7,23 @@ from typing import Any
 
 import pytest
 
-from devarray import _settings
+from devarray import _runner
 from devarray._errors import CudaError, HoldTimeoutWarning, MemoryCheckError
 from devarray.pytest_plugin._options import RUN
 
 Hook = Generator[None, Any, Any]
 
 
-def heaps_in_use() -> list[Any]:
-    module = sys.modules.get("devarray._heap")
-    return list(module.heaps.values()) if module else []
-
-
 def _find_problem(item: pytest.Item, *, everything: bool = False) -> Exception | None:
     run = item.config.stash[RUN]
-    if run.broken_by or not heaps_in_use():
+    if run.broken_by:
         return None
-    from devarray._heap import check_arrays
-
     try:
-        check_arrays(everything=everything)
-    except MemoryCheckError as error:
-        return error.with_traceback(None)
+        return _runner.collect(everything=everything)
     except CudaError as error:
-        try:
-            check_arrays(everything=False)
-        except CudaError:
+        if _runner.fatal_error():
             run.broken_by = item.nodeid
         return CudaError(f"the test left a CUDA error pending: {error}")
-    return None
 
 
 def _checked(item: pytest.Item, phase: str) -> Hook:
@@ -72,7 +59,7 @@ def _checked(item: pytest.Item, phase: str) -> Hook:
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_setup(item: pytest.Item) -> Hook:
     __tracebackhide__ = True
-    _settings.current_test = item.nodeid
+    _runner.attribute_to(item.nodeid)
     # A correct test must pass under `-W error` too, unless a filter names this very warning.
     if all(rule[2] is not HoldTimeoutWarning for rule in warnings.filters):
         warnings.simplefilter("always", HoldTimeoutWarning)
@@ -82,13 +69,13 @@ def pytest_runtest_setup(item: pytest.Item) -> Hook:
 @pytest.hookimpl(wrapper=True)
 def pytest_fixture_setup(fixturedef: pytest.FixtureDef) -> Hook:
     __tracebackhide__ = True
-    test = _settings.current_test
-    if fixturedef.scope != "function":
-        _settings.current_test = None
+    if fixturedef.scope == "function":
+        return (yield)
+    test = _runner.attribute_to(None)
     try:
         return (yield)
     finally:
-        _settings.current_test = test
+        _runner.attribute_to(test)
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
@@ -100,7 +87,7 @@ def pytest_runtest_call(item: pytest.Item) -> Hook:
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> Hook:
     __tracebackhide__ = True
-    _settings.current_test = None
+    _runner.attribute_to(None)
     result = yield from _checked(item, "teardown")
     if nextitem is None and (problem := _find_problem(item, everything=True)):
         problem.add_note("Found at the end of the run; any test with the pointer may have done it.")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from devarray import _runner
 from devarray.pytest_plugin._gpu import require_gpu
 from devarray.pytest_plugin._options import RUN
 
@@ -19,9 +20,7 @@ if TYPE_CHECKING:
 def cuda_device(pytestconfig: pytest.Config) -> "Device":
     """The cuda.core.Device that is current at the start of each test that asks for it."""
     require_gpu(pytestconfig)
-    from devarray.pytest_plugin._streams import use_device
-
-    device = pytestconfig.stash[RUN].device = use_device(None)
+    device = pytestconfig.stash[RUN].device = _runner.watch(None)
     device.set_current()
     return device
 
@@ -68,7 +67,7 @@ def cuda_held_stream(_devarray_streams: "Streams") -> Iterator["Stream"]:
         yield stream
 
 
-@pytest.fixture(params=["c-order", "f-order", "gaps", "reversed", "element-aligned"])
+@pytest.fixture(params=_runner.LAYOUTS)
 def cuda_any_layout(
     request: pytest.FixtureRequest, _devarray_streams: object
 ) -> Callable[..., Any]:

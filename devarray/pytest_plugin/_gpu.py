@@ -4,7 +4,8 @@ from typing import Any
 
 import pytest
 
-from devarray._errors import NoDeviceError
+import devarray
+from devarray import NoDeviceError, _runner
 from devarray.pytest_plugin._options import RUN, simulated_devices
 
 _NO_GPU = "devarray: no GPU"
@@ -23,10 +24,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def require_gpu(config: pytest.Config) -> int:
     """The number of devices. Only an absent GPU skips; a broken install raises."""
     __tracebackhide__ = True
-    from devarray._driver import require_devices
-
     try:
-        return require_devices()
+        return _runner.require_devices()
     except NoDeviceError as error:
         reason = f"{_NO_GPU}: {error}"
     if config.stash[RUN].require_gpu:
@@ -69,18 +68,14 @@ def _check_marks(item: pytest.Item) -> None:
         count = require_gpu(item.config)
         from cuda.bindings import driver as cu
 
-        from devarray._context import compute_capability
-        from devarray._driver import ok
-        from devarray.pytest_plugin._streams import use_device
-
         if count < devices:
             raise _skip(f"{_UNSUITABLE} {devices} devices and there are {count}")
         for ordinal in range(devices):
-            if (found := tuple(compute_capability(ordinal))) < min_cc:
+            if (found := tuple(devarray.compute_capability(ordinal))) < min_cc:
                 raise _skip(f"{_UNSUITABLE} compute capability {min_cc} and found {found}")
-            if (total := ok(cu.cuDeviceTotalMem(ordinal))) < memory:
+            if (total := cu.cuDeviceTotalMem(ordinal)[1]) < memory:
                 raise _skip(f"{_UNSUITABLE} {memory:,} bytes on the device and found {total:,}")
-            use_device(ordinal)
+            _runner.watch(ordinal)
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

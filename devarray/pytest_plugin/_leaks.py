@@ -2,12 +2,11 @@
 
 import gc
 import types
-from typing import Any
 
 import pytest
 from _pytest.runner import runtestprotocol
 
-from devarray.pytest_plugin._after_test import heaps_in_use
+from devarray import _runner
 from devarray.pytest_plugin._options import RUN
 
 _WIDER_FIXTURES = pytest.StashKey[set[pytest.FixtureDef]]()
@@ -42,26 +41,16 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 def _leaks(item: pytest.Item) -> str:
     # pytest keeps the `self` of a test method for the whole run.
     getattr(getattr(item, "_instance", None), "__dict__", {}).clear()
-    if item.config.stash[RUN].broken_by or not _survivors(item):
+    if item.config.stash[RUN].broken_by or not _runner.survivors(item.nodeid):
         return ""
     gc.collect()
-    survivors = _survivors(item)
+    survivors = _runner.survivors(item.nodeid)
     kept = _owned_by_wider_fixtures(item.config) if survivors else {}
-    return "\n".join(
-        f"leak: {block.layout} is still alive after the test\n  {block.origin()}"
-        for block in survivors
-        if id(block) not in kept
-    )
-
-
-def _survivors(item: pytest.Item) -> list[Any]:
-    return [block for heap in heaps_in_use() for block in heap.survivors(item.nodeid)]
+    return "\n".join(report for key, report in survivors.items() if key not in kept)
 
 
 def _owned_by_wider_fixtures(config: pytest.Config) -> dict[int, object]:
     """By id, all that their values refer to: a factory may cache what a test asked it for."""
-    from devarray._block import Block
-
     fixtures = config.stash.get(_WIDER_FIXTURES, set())
     pending = [fixture.cached_result[0] for fixture in fixtures if fixture.cached_result]
     seen: dict[int, object] = {}
@@ -71,6 +60,6 @@ def _owned_by_wider_fixtures(config: pytest.Config) -> dict[int, object]:
             seen[id(value)] = value
             if isinstance(value, types.FunctionType):
                 pending += value.__closure__ or ()  # and not its globals
-            elif not isinstance(value, Block):
+            elif not _runner.is_allocation(value):
                 pending += gc.get_referents(value)
     return seen

@@ -1,5 +1,6 @@
 """Options, and the changes to the process that they make for the length of a run."""
 
+import functools
 import os
 import sys
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 import devarray
-from devarray import _settings
+from devarray import _runner
 
 if TYPE_CHECKING:
     from cuda.core import Device
@@ -74,7 +75,8 @@ def _start(config: pytest.Config, options: object) -> None:
     checks = getattr(options, "devarray_checks", None) or os.environ.get("DEVARRAY_CHECKS")
     try:
         if checks := checks or config.getini("devarray_checks"):
-            patch.setattr(_settings, "checks", _settings.parse_checks(checks, "devarray_checks"))
+            config.add_cleanup(functools.partial(_runner.set_checks, _runner.checks()))
+            _runner.set_checks(_runner.parse_checks(checks, "devarray_checks"))
             patch.setenv("DEVARRAY_CHECKS", checks)
         if run.simulate and not simulated_devices():
             devarray.simulator.install()
@@ -111,7 +113,7 @@ def pytest_report_header(config: pytest.Config) -> str:
     run, simulated = config.stash[RUN], simulated_devices()
     notes = [
         simulated and f"SIMULATED driver with {simulated} device(s)",
-        f"checks {'on' if _settings.checks else 'off'}",
+        f"checks {_runner.checks()}",
         run.require_gpu and "GPU required",
         run.leaks and "leaks fail",
         run.as_cupy and "standing in for cupy",

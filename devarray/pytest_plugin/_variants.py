@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from devarray._array import DeviceArray
+from devarray import DeviceArray, _runner
 from devarray._patterns import poison
 from devarray._values import host_array
 
@@ -77,5 +77,5 @@ _WRAPPERS = {
 def with_protocol(protocol: str, array: np.ndarray, **options: Any) -> object:
     uploaded = DeviceArray.from_numpy(array, **options)
     if protocol == "dlpack-legacy":  # it has no read-only flag, but the contents are still checked
-        uploaded._readonly = False
+        _runner.allow_writes(uploaded)
     return _WRAPPERS[protocol](uploaded)
