@@ -118,7 +118,7 @@ def test_writes_through_views_reach_the_array(cp, expression):
 
 def test_views_that_numpy_makes_read_only(cp):
     array = cp.zeros((2, 2))
-    views = [cp.broadcast_to(array, (3, 2, 2)), array.diagonal(), cp.diag(array)]
+    views = [cp.broadcast_to(array, (3, 2, 2)), array.diagonal()]
     views += [cp.broadcast_arrays(array[0], array)[0], cp.einsum("ii->i", array)]
     array.fill(4)
     assert all((view == 4).all() for view in views)

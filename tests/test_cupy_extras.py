@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import memcpy
+from support import memcpy, run_python
 from test_cupy import VIEWS
 
 import devarray.cupy as cp
@@ -119,3 +119,15 @@ def test_arrays_of_another_device():
 
 def test_a_pickle_names_nothing_private():
     assert pickle.dumps(cp.zeros(1), protocol=0).startswith(b"cdevarray.cupy\narray\n")
+
+
+def test_every_local_in_the_traceback_of_a_failed_view_can_be_printed():
+    run_python("""
+        import traceback, devarray.cupy as cp
+        array = cp.broadcast_to(cp.arange(4), (3, 4))
+        for failing in (cp.expand_dims, cp.squeeze, cp.flip, cp.split, cp.size, cp.reshape):
+            with pytest.raises((IndexError, ValueError)) as error:
+                failing(array, 9)
+            for frame, _ in traceback.walk_tb(error.tb):
+                repr(frame.f_locals)
+    """)

@@ -65,7 +65,7 @@ lib = _modules.module(
     stride_tricks=_modules.module(
         "lib.stride_tricks",
         as_strided=_views.as_strided,
-        sliding_window_view=_views.on_placeholder(np.lib.stride_tricks.sliding_window_view),
+        sliding_window_view=_views.on_skeleton(np.lib.stride_tricks.sliding_window_view),
     ),
 )
 exceptions = _modules.module(

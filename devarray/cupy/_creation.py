@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from devarray._array import DeviceArray, as_device_array
-from devarray._context import current_ordinal
-from devarray._layout import parse_shape
+from devarray import DeviceArray
+from devarray._extend import as_device_array, current_ordinal, parse_shape
 from devarray.cupy import _host, _indexing, _ndarray
 from devarray.cupy.cuda import memory, stream
 

@@ -9,10 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from devarray._array import DeviceArray
-from devarray._compare import describe_unwritten
-from devarray._layout import NOWHERE, address_of, placeholder
-from devarray._patterns import is_poison, poison
+from devarray import DeviceArray, _extend
 from devarray.cupy import _creation
 
 _SCALARS = (int, float, complex, np.number, np.bool_)
@@ -24,9 +21,9 @@ _DEFAULTS = {
 }
 # These describe arrays or dtypes, read no element, and give Python values.
 _DESCRIPTIONS = {
-    "can_cast", "common_type", "iscomplexobj", "isdtype", "isfortran", "isrealobj", "isscalar",
-    "issubdtype", "iterable", "may_share_memory", "ndim", "promote_types", "result_type", "shape",
-    "shares_memory", "size",
+    "can_cast", "common_type", "iscomplexobj", "isdtype", "isrealobj", "isscalar",
+    "issubdtype", "iterable", "ndim", "promote_types", "result_type", "shape",
+    "size",
 }  # fmt: skip
 _HOST_RESULTS = {
     "base_repr", "binary_repr", "broadcast_shapes", "get_printoptions", "printoptions",
@@ -86,7 +83,7 @@ class Mirrors:
 
 def _same_view(array: DeviceArray, host: np.ndarray, part: Any) -> DeviceArray | None:
     """The view of `array` that `part` is of its compact copy, if strides can describe it."""
-    offset = address_of(part) - address_of(host)
+    offset = part.ctypes.data - host.ctypes.data
     strides = part.strides
     if host.strides != array.strides:
         if not part.size or part.itemsize != host.itemsize:
@@ -94,7 +91,7 @@ def _same_view(array: DeviceArray, host: np.ndarray, part: Any) -> DeviceArray |
 
         def index(byte: int) -> np.ndarray:
             flat = byte // host.itemsize
-            return np.array(np.unravel_index(flat, host.shape, array._layout.order))
+            return np.array(np.unravel_index(flat, host.shape, "F" if host.flags.fnc else "C"))
 
         first = index(offset)
         axes = zip(part.shape, part.strides, strict=True)
@@ -104,7 +101,8 @@ def _same_view(array: DeviceArray, host: np.ndarray, part: Any) -> DeviceArray |
         if (lowest < 0).any() or (highest >= host.shape).any():
             return None
         offset, strides = int(first @ array.strides), [int(step @ array.strides) for step in steps]
-    return array._view(placeholder(part.shape, part.dtype, strides, array._layout.origin + offset))
+    bones = np.lib.stride_tricks.as_strided(_extend.skeleton(array), part.shape, strides)
+    return _extend.view(array, bones, part.dtype, offset)
 
 
 def call(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
@@ -140,8 +138,8 @@ def _require_written(operands: tuple) -> None:
     __tracebackhide__ = True
     for host in operands:
         is_bool = isinstance(host, np.ndarray) and host.dtype.kind == "b"
-        if is_bool and poison(host.dtype) in host.tobytes("A"):
-            raise AssertionError(describe_unwritten(is_poison(host)))
+        if is_bool and (unwritten := _extend.holds_poison(host)).any():
+            raise AssertionError(_extend.describe_unwritten(unwritten))
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
@@ -154,8 +152,8 @@ def call_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> 
                 f"Unsupported type {type(operand)}: as in CuPy, host and device arrays do not "
                 "mix; convert one with cp.asarray() or .get()"
             )
-    if method == "at" and isinstance(inputs[0], DeviceArray):
-        inputs[0]._writable()  # NumPy does not check
+    if method == "at" and getattr(inputs[0], "readonly", False):  # NumPy does not check
+        raise ValueError("the array is read-only; write to a .copy() of it")
     return call(getattr(ufunc, method), *inputs, **kwargs)
 
 
@@ -184,26 +182,16 @@ class _Indexer:
         return call(self._source.__getitem__, key)
 
 
-def without_reading(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    """Call NumPy on placeholders. Its frames are cut from errors, as printing them would read."""
-    try:
-        return function(*args, **kwargs)
-    except Exception as error:
-        error.__context__ = error.__cause__ = None
-        failure = error.with_traceback(None)
-    raise failure
-
-
 def _describe(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     def stand_in(value: Any) -> Any:
         if not isinstance(value, DeviceArray):
             return value
-        return placeholder(value.shape, value.dtype, value.strides, NOWHERE + value._address)
+        return np.broadcast_to(np.zeros((), value.dtype), value.shape)
 
     if function is np.size:  # its second argument is a value
         args = (*args[:1], *Mirrors().download(args[1:]))
     named = {key: value if key == "axis" else stand_in(value) for key, value in kwargs.items()}
-    return without_reading(function, *map(stand_in, args), **named)
+    return function(*map(stand_in, args), **named)
 
 
 def _on_host(function: Callable, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,22 +5,32 @@ from typing import Any
 
 import numpy as np
 
-from devarray._array import DeviceArray
-from devarray._layout import basic_index
-from devarray._values import repeated
+from devarray import DeviceArray, _extend
 from devarray.cupy import _creation, _host
 
 
+def _is_basic(key: Any) -> bool:
+    """Whether `key` gives a view."""
+    if isinstance(key, list):
+        return bool(key) and all(isinstance(name, str) for name in key)
+    return all(
+        item is None
+        or item is ...
+        or type(item) is int
+        or isinstance(item, slice | str | np.integer)
+        for item in (key if isinstance(key, tuple) else (key,))
+    )
+
+
 def get(a: Any, key: Any) -> Any:
-    items = key if isinstance(key, tuple) else (key,)
-    if any(isinstance(item, DeviceArray) for item in items) or (index := basic_index(key)) is None:
-        return _host.call(lambda host, key: np.array(host[_wrapped(key, host.shape)]), a, key)
-    return a._view(a._layout.template[index])
+    if _is_basic(key):
+        return DeviceArray.__getitem__(a, key)
+    return _host.call(lambda host, key: np.array(host[_wrapped(key, host.shape)]), a, key)
 
 
 def put(a: Any, key: Any, value: Any) -> None:
-    if (index := basic_index(key)) is not None:
-        return assign(a._view(a._layout.template[index]), value)
+    if _is_basic(key):
+        return assign(DeviceArray.__getitem__(a, key), value)
 
     def scatter(host: np.ndarray, key: Any, value: Any) -> None:
         host[_wrapped(key, host.shape)] = _creation.cast(value, host.dtype)
@@ -32,15 +42,15 @@ def assign(target: Any, value: Any) -> None:
     source = _creation.on_device(value)
     if source is None or not (
         (source.shape, source.dtype) == (target.shape, target.dtype)
-        and source._open().block.heap is target._open().block.heap
+        and _extend.ordinal_of(source) == _extend.ordinal_of(target)
     ):
         host = _host.Mirrors().download(value if source is None else source)
         host = _creation.cast(host, target.dtype)
         while host.ndim > target.ndim and len(host) == 1:
             host = host[0, ...]
-        source = np.broadcast_to(host, target.shape) if host.ndim else repeated(host, target.shape)
+        source = np.broadcast_to(host, target.shape)
     with _host.WRITING:
-        target._write(source)
+        _extend.write(target, source)
 
 
 def _wrapped(key: Any, shape: tuple[int, ...]) -> tuple:

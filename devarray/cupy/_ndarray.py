@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import operator
 import pickle
 import sys
@@ -11,10 +12,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from devarray import _borrow
-from devarray._array import DeviceArray
-from devarray._context import Lane, lane_for
-from devarray._layout import dense, parse_shape, strided
+from devarray import DeviceArray, _extend
+from devarray._extend import parse_shape
 from devarray.cupy import _creation, _host, _indexing
 from devarray.cupy.cuda import device, memory, stream
 
@@ -30,7 +29,7 @@ _ON_THE_HOST = (
 )  # fmt: skip
 
 
-class ndarray(NDArrayOperatorsMixin, DeviceArray):
+class ndarray(NDArrayOperatorsMixin, _extend.ExtensibleArray):
     __module__ = "devarray.cupy"
     __slots__ = ()
     __array_priority__ = 100
@@ -46,16 +45,16 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         if memptr is None:
             if strides is not None:
                 raise ValueError("strides need a memptr; allocate one with cp.cuda.alloc()")
-            return cls._wrap(_creation.empty(shape, dtype, order)._open())
+            return cls.empty(
+                shape, np.dtype(dtype), order=_creation._order(order), **_creation._place()
+            )
         shape, dtype = parse_shape(shape), np.dtype(dtype)
-        if strides is None:
-            layout = dense(shape, dtype, (order or "C").upper())
-        elif len(strides) == len(shape):
-            layout = strided(shape, dtype, parse_shape(strides))
-        else:
+        if strides is not None and len(strides := parse_shape(strides)) != len(shape):
             raise ValueError(f"strides {strides} do not suit shape {shape}; give one for each axis")
-        foreign = _borrow.Foreign(memptr.ptr, layout, memptr.mem.readonly, None)
-        return cls._from_foreign(foreign, memptr)
+        if strides is None and _creation._order(order) == "F":
+            strides = tuple(dtype.itemsize * math.prod(shape[:axis]) for axis in range(len(shape)))
+        readonly = memptr.mem.readonly
+        return _extend.wrap_pointer(cls, memptr.ptr, shape, dtype, strides, readonly, memptr)
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
@@ -88,7 +87,7 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         self, stream: Any = None, order: Any = "C", out: Any = None, blocking: bool = True
     ) -> np.ndarray:
         __tracebackhide__ = True
-        if out is None and (order := order.upper()) in ("C", "F") and order != self._layout.order:
+        if out is None and (order := order.upper()) in ("C", "F") and order != self._order():
             out = np.empty(self.shape, self.dtype, order)
         return self.to_numpy(out=out, stream=stream)
 
@@ -146,15 +145,17 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         return operator.index(self.to_numpy())
 
     def __repr__(self) -> str:
-        return (
-            repr(self.to_numpy()) if getattr(self, "_lease", None) else DeviceArray.__repr__(self)
-        )
+        return DeviceArray.__repr__(self) if self.closed else repr(self.to_numpy())
+
+    def _order(self) -> str:
+        flags = self.flags
+        return "F" if flags.f_contiguous and not flags.c_contiguous else "C"
 
     # Describing
 
     @property
     def device(self) -> Any:
-        return device.Device(self._open().block.heap.gpu.ordinal)
+        return device.Device(_extend.ordinal_of(self))
 
     @property
     def data(self) -> memory.MemoryPointer:
@@ -162,20 +163,19 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._layout.shape
+        return super().shape
 
     @shape.setter
     def shape(self, shape: Any) -> None:
         reshaped = self.reshape(shape)
-        if reshaped._lease is not self._lease:
+        if _extend.address_of(reshaped) != _extend.address_of(self):
             raise AttributeError("Incompatible shape for in-place modification; use .reshape()")
-        self._layout = reshaped._layout
+        _extend.relayout(self, reshaped)
 
-    def _export_lane(self) -> Lane:
+    def _export_stream(self) -> int:
         """CuPy's arrays belong to no stream; they are ordered on the current one."""
-        gpu = self._open().block.heap.gpu
-        current = stream.current(gpu.ordinal)
-        return gpu.default if current is None else lane_for(current, gpu.ordinal)
+        current = stream.current(_extend.ordinal_of(self))
+        return (current and current.ptr) or 1
 
     def toDlpack(self) -> Any:
         return self.__dlpack__()
@@ -189,7 +189,7 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         _indexing.put(self, key, value)
 
     def reshape(self, *shape: Any, order: Any = "C", copy: bool | None = None) -> Self:
-        order = self._layout.order if order.upper() == "A" else order.upper()
+        order = self._order() if order.upper() == "A" else order.upper()
         if not copy:
             with contextlib.suppress(*[ValueError] * (copy is None)):
                 return DeviceArray.reshape(self, *shape, order=order)
@@ -203,7 +203,10 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
 
     def _part(self, name: str) -> Any:
         if self.dtype.kind == "c":
-            return self._view(getattr(self._layout.template, name))
+            dtype = np.finfo(self.dtype).dtype
+            return _extend.view(
+                self, _extend.skeleton(self), dtype, dtype.itemsize * (name == "imag")
+            )
         return self if name == "real" else _creation.zeros_like(self)
 
     def _set_part(self, value: Any, name: str) -> None:
@@ -221,7 +224,7 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
 
     @property
     def mT(self) -> Self:
-        return self._view(self._layout.template.mT)
+        return _extend.view(self, _extend.skeleton(self).mT)
 
 
 def _forward(names: tuple[str, ...], run: Callable[..., Any]) -> None:
@@ -234,5 +237,7 @@ _forward(_COMPUTED, lambda a, method, /, *args, **kwargs: _host.call(method, a, 
 _forward(_ON_THE_HOST, lambda a, method, /, *args, **kwargs: method(a.to_numpy(), *args, **kwargs))
 _forward(
     ("diagonal", "squeeze", "swapaxes"),
-    lambda a, method, /, *args, **kwargs: a._view(method(a._layout.template, *args, **kwargs)),
+    lambda a, method, /, *args, **kwargs: _extend.view(
+        a, method(_extend.skeleton(a), *args, **kwargs)
+    ),
 )

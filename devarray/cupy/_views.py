@@ -1,4 +1,4 @@
-"""Functions that give views. NumPy works them out on a placeholder, so no data moves."""
+"""Functions that give views. NumPy works them out on a skeleton, so no data moves."""
 
 import inspect
 from collections.abc import Callable
@@ -6,17 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from devarray import _extend
 from devarray.cupy import _creation, _host, _ndarray
 
 
-def on_placeholder(function: Callable) -> Callable:
+def on_skeleton(function: Callable) -> Callable:
     def view(*args: Any, **kwargs: Any) -> Any:
         a, *args = args or [kwargs.pop(next(iter(inspect.signature(function).parameters)))]  # type: ignore[assignment]
         a = a if isinstance(a, _ndarray.ndarray) else _creation.asarray(a)
         mirrors = _host.Mirrors()
         named = {name: mirrors.download(value) for name, value in kwargs.items()}
-        made = _host.without_reading(function, a._layout.template, *mirrors.download(args), **named)
-        return [a._view(part) for part in made] if isinstance(made, list) else a._view(made)
+        made = function(_extend.skeleton(a), *mirrors.download(args), **named)
+        if isinstance(made, list):
+            return [_extend.view(a, part) for part in made]
+        return _extend.view(a, made)
 
     return view
 
@@ -28,7 +31,7 @@ def as_strided(x: Any, shape: Any = None, strides: Any = None) -> Any:
 
 def _at_least(function: Callable) -> Callable:
     def each(*arrays: Any) -> Any:
-        views = tuple(map(on_placeholder(function), arrays))
+        views = tuple(map(on_skeleton(function), arrays))
         return views[0] if len(views) == 1 else views
 
     return each
@@ -51,12 +54,37 @@ def _reshape(
     )
 
 
+def byte_offsets(a: Any) -> np.ndarray:
+    """Where each element of `a` lies, relative to the first."""
+    grids = np.indices(a.shape, np.int64, sparse=True)
+    return np.asarray(sum(grid * stride for grid, stride in zip(grids, a.strides, strict=True)))
+
+
+def _bounds(a: Any) -> tuple[int, int]:
+    low, high = np.lib.array_utils.byte_bounds(skeleton := _extend.skeleton(a))
+    shift = _extend.address_of(a) - skeleton.ctypes.data
+    return low + shift, high + shift + a.itemsize
+
+
+def _may_share_memory(a: Any, b: Any, max_work: Any = None) -> bool:
+    (a_low, a_high), (b_low, b_high) = _bounds(a), _bounds(b)
+    return bool(a.size and b.size) and a_low < b_high and b_low < a_high
+
+
+def _shares_memory(a: Any, b: Any, max_work: Any = None) -> bool:
+    if not _may_share_memory(a, b):
+        return False
+    ours, theirs = (np.sort(byte_offsets(x) + _extend.address_of(x), None) for x in (a, b))
+    first = np.searchsorted(theirs, ours - b.itemsize, "right")
+    return bool((first < np.searchsorted(theirs, ours + a.itemsize)).any())
+
+
 # A function listed here must never read an element of its first argument.
 FUNCTIONS: dict[str, Callable] = {
-    name: on_placeholder(getattr(np, name))
+    name: on_skeleton(getattr(np, name))
     for name in (
         "array_split", "broadcast_to", "diagonal", "dsplit", "expand_dims", "fliplr", "flipud",
-        "hsplit", "matrix_transpose", "moveaxis", "permute_dims", "real", "rollaxis", "rot90",
+        "hsplit", "matrix_transpose", "moveaxis", "permute_dims", "rollaxis", "rot90",
         "split", "squeeze", "swapaxes", "transpose", "vsplit",
     )
 }  # fmt: skip
@@ -65,8 +93,12 @@ FUNCTIONS |= {
     "astype": lambda x, dtype, /, *, copy=True: x.astype(dtype, copy=copy),
     "broadcast_arrays": _broadcast_arrays,
     "diag": _diag,
-    "flip": on_placeholder(lambda m, axis=None: np.flip(m, axis) if m.ndim else m),
+    "flip": on_skeleton(lambda m, axis=None: np.flip(m, axis) if m.ndim else m),
     "imag": lambda val: _creation.asarray(val).imag,
+    "real": lambda val: _creation.asarray(val).real,
+    "isfortran": lambda a: a.flags.f_contiguous and not a.flags.c_contiguous,
+    "may_share_memory": _may_share_memory,
+    "shares_memory": _shares_memory,
     "ravel": lambda a, order="C": _creation.asarray(a).ravel(order),
     "reshape": _reshape,
     "unstack": lambda x, /, *, axis=0: tuple(FUNCTIONS["moveaxis"](x, axis, 0)),

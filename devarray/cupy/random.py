@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from devarray._array import DeviceArray
+from devarray import DeviceArray
 from devarray.cupy import _host
 
 _OWN_DTYPE = ("randint", "integers")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from devarray import _compare
+from devarray import _extend
 from devarray.cupy import _host
 
 
@@ -16,16 +16,16 @@ def _lenient(assertion: Callable, passes_if_equal: bool = False) -> Callable:
         actual, desired, *rest = *args, *map(kwargs.pop, names)
         pair = _host.Mirrors().download([actual, desired])
         only_values = passes_if_equal and not (strides_check or kwargs.get("strict"))
-        if only_values and _compare.plainly_equal(*pair):
+        if only_values and _extend.plainly_equal(*pair):
             return None  # NumPy's assertions are slow
         try:
             result = assertion(*pair, *rest, **kwargs)
         except AssertionError as error:
             if (unwritten := _unwritten(*pair, passed=False)).any():
-                raise AssertionError(f"{_compare.describe_unwritten(unwritten)}{error}") from None
+                raise AssertionError(f"{_extend.describe_unwritten(unwritten)}{error}") from None
             raise
         if (unwritten := _unwritten(*pair, passed=True)).any():
-            raise AssertionError(_compare.describe_unwritten(unwritten))
+            raise AssertionError(_extend.describe_unwritten(unwritten))
         if strides_check and actual.strides != desired.strides:
             raise AssertionError(f"Strides are not equal: {actual.strides} and {desired.strides}")
         return result
@@ -41,8 +41,8 @@ def _unwritten(actual: Any, desired: Any, *, passed: bool) -> np.ndarray:
             first, second = np.broadcast_arrays(first, second)
             match: Any = (lambda a, b: np.ones(a.shape, bool)) if passed else np.equal
             return (
-                _compare.differences(first, second, match)[1]
-                | _compare.differences(second, first, match)[1]
+                _extend.differences(first, second, match)[1]
+                | _extend.differences(second, first, match)[1]
             )
         except (IndexError, TypeError, ValueError):  # NumPy has said why they do not compare
             return np.zeros((), bool)

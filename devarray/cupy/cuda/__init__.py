@@ -1,6 +1,6 @@
 """cupy.cuda: devices, streams, events and memory."""
 
-from devarray._driver import is_available
+from devarray import is_available
 from devarray.cupy.cuda import device, memory, runtime, stream
 from devarray.cupy.cuda.device import Device, get_device_id
 from devarray.cupy.cuda.memory import (

@@ -4,7 +4,7 @@ import functools
 import threading
 from typing import Any, Self
 
-from devarray._context import compute_capability
+from devarray import compute_capability
 from devarray.cupy.cuda import runtime
 
 get_device_id = runtime.getDevice

@@ -10,10 +10,9 @@ from typing import Any
 
 from cuda.core import Buffer, LegacyPinnedMemoryResource, ManagedMemoryResource
 
-from devarray._array import DeviceArray
-from devarray._context import current_ordinal, gpu_for, stream_handle
-from devarray._errors import OutOfMemoryError as OutOfMemoryError
-from devarray._heap import heap_of
+from devarray import DeviceArray, _extend
+from devarray import OutOfMemoryError as OutOfMemoryError
+from devarray._extend import current_ordinal, stream_handle
 from devarray.cupy.cuda import runtime
 from devarray.cupy.cuda.device import Device
 from devarray.cupy.cuda.stream import get_current_stream
@@ -43,13 +42,13 @@ class UnownedMemory(BaseMemory):
 
 
 class Memory(UnownedMemory):
-    def __init__(self, size: int, *, _resource: Any = None) -> None:
+    def __init__(self, size: int, *, _resource: Any = _extend.PLAIN_MEMORY) -> None:
         array = DeviceArray.empty(size, "uint8", memory_resource=_resource)
         super().__init__(array.data_ptr(), size, array)
 
 
 class MemoryPointer:
-    _lease: object = None
+    _claim: object = None
 
     def __init__(self, mem: BaseMemory, offset: int) -> None:
         self.mem, self.ptr, self.device_id = mem, mem.ptr + offset, mem.device_id
@@ -103,17 +102,13 @@ def _address(pointer: Any) -> int:
 
 
 def pointer_to(array: DeviceArray) -> MemoryPointer:
-    address, lease = array.data_ptr(), array._open()
-    block = lease.block
-    # An allocator's pointer, or the memptr that the array was made from.
-    given = getattr(block.memory, "owner", None) if block.owned else block.memory
+    address, (start, size, claim, given) = array.data_ptr(), _extend.allocation_of(array)
     if address and isinstance(given, MemoryPointer):
         pointer = MemoryPointer(given.mem, address - given.mem.ptr)
-        pointer._lease = lease
+        pointer._claim = claim
         return pointer
-    low, high = block.layout.bounds
-    start = block.address + low if address else 0
-    mem = UnownedMemory(start, high - low, lease, block.heap.gpu.ordinal)
+    start = start if address else 0
+    mem = UnownedMemory(start, size, claim, _extend.ordinal_of(array))
     mem.readonly = array.readonly
     return MemoryPointer(mem, address - start)
 
@@ -123,7 +118,7 @@ def malloc_async(size: int) -> MemoryPointer:
 
 
 def malloc_managed(size: int) -> MemoryPointer:
-    with gpu_for(None).current():
+    with _extend.in_context():
         return MemoryPointer(Memory(size, _resource=ManagedMemoryResource()), 0)
 
 
@@ -148,10 +143,9 @@ class MemoryPool:
         return pointer
 
     def free_all_blocks(self, stream: object = None) -> None:
-        heap_of(gpu_for(None)).drain(keep_spares=False)
+        _extend.release_memory()
 
     def used_bytes(self) -> int:
-        heap_of(gpu_for(None)).drain()
         return sum(-(-size // _POOL_UNIT) * _POOL_UNIT for size in self._sizes())
 
     total_bytes = used_bytes
@@ -162,8 +156,9 @@ class MemoryPool:
     n_free_blocks = free_bytes
 
     def _sizes(self) -> list[int]:
+        sizes = _extend.live_sizes()
         if self is _default_pool:
-            return [block.layout.nbytes for block in heap_of(gpu_for(None)).blocks.copy().values()]
+            return sizes
         return [mem.size for mem in self._given if mem.device_id == current_ordinal()]
 
 
@@ -240,4 +235,4 @@ def alloc(size: int) -> MemoryPointer:
 
 def current_resource() -> _AllocatorResource | None:
     allocator = get_allocator()
-    return None if allocator is malloc_async else _AllocatorResource(allocator)
+    return _extend.PLAIN_MEMORY if allocator is malloc_async else _AllocatorResource(allocator)

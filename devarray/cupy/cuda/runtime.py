@@ -7,10 +7,8 @@ from typing import Any
 from cuda.bindings import driver as cu
 from cuda.core import Device
 
-from devarray._context import current_ordinal, gpu_for
-from devarray._driver import ok, require_devices
-from devarray._errors import CudaError, NoDeviceError
-from devarray._heap import heap_of
+from devarray import NoDeviceError, _extend
+from devarray._extend import CudaError, current_ordinal, ok, require_devices
 
 is_hip = False
 memcpyHostToHost, memcpyHostToDevice, memcpyDeviceToHost = 0, 1, 2
@@ -29,7 +27,7 @@ def _as_runtime_error() -> Iterator[None]:
 
 
 def _call(function: Any, *args: Any) -> Any:
-    with gpu_for(None).current():
+    with _extend.in_context():
         return ok(function(*args))
 
 
@@ -45,7 +43,7 @@ def getDevice() -> int:
 
 @_as_runtime_error()
 def setDevice(device: int) -> None:
-    ok(cu.cuCtxSetCurrent(gpu_for(device).context))
+    _extend.activate(device)
 
 
 def driverGetVersion() -> int:
@@ -70,7 +68,7 @@ def getDeviceProperties(device: int) -> dict[str, Any]:
 
 
 def memGetInfo() -> tuple[int, int]:
-    with gpu_for(None).current():
+    with _extend.in_context():
         result = cu.cuMemGetInfo()
     return result[1], ok(result)
 
@@ -84,9 +82,7 @@ def free(ptr: int) -> None:
 
 
 def streamSynchronize(stream: int | None) -> None:
-    gpu = gpu_for(None)
-    with gpu.current():
-        heap_of(gpu).wait(stream)
+    _extend.wait(stream)
 
 
 def deviceSynchronize() -> None:

@@ -6,9 +6,8 @@ from typing import Any, ClassVar, Self
 
 from cuda.bindings import driver as cu
 
-from devarray._context import PER_THREAD, StreamLike, current_ordinal, gpu_for, stream_handle
-from devarray._driver import ok
-from devarray._hold import release_holds
+from devarray import _extend
+from devarray._extend import StreamLike, current_ordinal, ok, release_holds, stream_handle
 from devarray.cupy.cuda import runtime
 
 
@@ -33,7 +32,7 @@ def get_current_stream(device_id: int = -1) -> "Stream":
 
 
 def _finished(query: Any, handle: Any) -> bool:
-    with gpu_for(None).current():
+    with _extend.in_context():
         result = query(handle)
     if result[0] != cu.CUresult.CUDA_ERROR_NOT_READY:
         ok(result)
@@ -51,12 +50,11 @@ class Stream:
         ptds: bool = False,
         priority: int | None = None,
     ) -> None:
-        self.ptr, self.device_id = PER_THREAD if ptds and not null else 0, -1
+        self.ptr, self.device_id = runtime.streamPerThread if ptds and not null else 0, -1
         self._owner: object = None
         if not (null or ptds):
-            gpu = gpu_for(None)
-            self._owner = gpu.create_stream(nonblocking=non_blocking, priority=priority)
-            self.ptr, self.device_id = stream_handle(self._owner), gpu.ordinal
+            self._owner = _extend.new_stream(nonblocking=non_blocking, priority=priority)
+            self.ptr, self.device_id = stream_handle(self._owner), current_ordinal()
 
     @classmethod
     def from_external(cls, obj: StreamLike) -> "Stream":
