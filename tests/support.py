@@ -40,12 +40,21 @@ def memcpy(to, source, count, stream):
     ok(cu.cuMemcpyDtoDAsync(to, source, count, stream.handle))
 
 
+def _c_sleep(seconds):
+    """A C function that sleeps, and its argument."""
+    if sys.platform == "win32":
+        return ctypes.PyDLL("kernel32").Sleep, round(seconds * 1e3)
+    return ctypes.PyDLL(None).usleep, round(seconds * 1e6)
+
+
+def sleep_holding_the_gil(seconds):
+    sleep, duration = _c_sleep(seconds)
+    sleep(duration)
+
+
 def delay(stream):
     """Keep a real GPU's stream busy, so that a missing wait shows there too."""
-    if sys.platform == "win32":
-        sleep, duration = ctypes.windll.kernel32.Sleep, 30
-    else:
-        sleep, duration = ctypes.CDLL(None).usleep, 30_000
+    sleep, duration = _c_sleep(0.03)
     function = cu.CUhostFn(ctypes.cast(sleep, ctypes.c_void_p).value)
     ok(cu.cuLaunchHostFunc(stream.handle, function, duration))
 

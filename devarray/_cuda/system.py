@@ -1,5 +1,6 @@
 """All that differs between Linux and Windows. It imports neither NumPy nor CUDA."""
 
+import contextlib
 import ctypes
 import errno
 import functools
@@ -8,6 +9,7 @@ import os
 import re
 import shlex
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 
@@ -42,6 +44,7 @@ if sys.platform == "win32":
     from ctypes import wintypes
 
     DRIVER_NAME = "nvcuda.dll"
+    C_COMPILER, DRIVER_FLAGS = "gcc", ["-shared"]
     _MEM_RESET, _PAGE_READWRITE, _WT_EXECUTEONLYONCE = 0x80000, 4, 8
     _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 
@@ -82,6 +85,16 @@ if sys.platform == "win32":
         start, size = ctypes.byref(ctypes.c_char.from_buffer(pages)), ctypes.c_size_t(len(pages))
         _kernel32.VirtualAlloc(start, size, _MEM_RESET, _PAGE_READWRITE)
 
+    def library_folder(version: str) -> contextlib.AbstractContextManager[str]:
+        """Where to build and load a library. It is kept, as a loaded one cannot be deleted."""
+        folder = os.path.join(os.environ["LOCALAPPDATA"], "devarray", version)
+        os.makedirs(folder, exist_ok=True)
+        return contextlib.nullcontext(folder)
+
+    def split_command(line: str) -> list[str]:
+        """The words of a command line. Backslashes are part of a word."""
+        return [word.strip('"') for word in shlex.split(line, posix=False)]
+
     def quote_command(arguments: list[str]) -> str:
         """A command line for PowerShell. cmd reads it alike, unless it holds $, ` or %."""
         line = " ".join(map(_quote, arguments))
@@ -95,6 +108,7 @@ if sys.platform == "win32":
 
 else:
     DRIVER_NAME = "libcuda.so.1"
+    C_COMPILER, DRIVER_FLAGS = "cc", ["-shared", "-fPIC", f"-Wl,-soname,{DRIVER_NAME}"]
     _SIGEV_THREAD = 2
 
     class _SigEvent(ctypes.Structure):
@@ -148,6 +162,14 @@ else:
     def discard(pages: mmap.mmap) -> None:
         """Give the memory back and keep the addresses. The contents become undefined."""
         pages.madvise(mmap.MADV_DONTNEED)
+
+    def library_folder(version: str) -> contextlib.AbstractContextManager[str]:
+        """Where to build and load a library. It is deleted afterwards."""
+        return tempfile.TemporaryDirectory(prefix=f"devarray-{version}-")
+
+    def split_command(line: str) -> list[str]:
+        """The words of a command line."""
+        return shlex.split(line)
 
     def quote_command(arguments: list[str]) -> str:
         """A command line for a POSIX shell."""

@@ -1,4 +1,4 @@
-/* A libcuda.so.1 that forwards every call to Python.
+/* A CUDA driver library that forwards every call to Python.
  *
  * Each driver function that the simulator has takes at most eight integers or pointers, so one
  * signature serves them all. A numbered stub tells Python which function was called.
@@ -7,38 +7,44 @@
 
 typedef uint64_t word;
 
-/* From the running interpreter; declared here so that no Python headers are needed. */
-int Py_IsInitialized(void);
-int PyGILState_Ensure(void);
-void PyGILState_Release(int);
-void PyErr_Fetch(void **, void **, void **);
-void PyErr_Restore(void *, void *, void *);
-void PyErr_SetInterrupt(void);
-void *PyObject_CallFunction(void *, const char *, ...);
-long PyLong_AsLong(void *);
-void Py_DecRef(void *);
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT
+#endif
+
+/* _shim.py fills these in, so that building needs neither Python's headers nor its library. */
+EXPORT void (*our_Py_DecRef)(void *);
+EXPORT int (*our_Py_IsInitialized)(void);
+EXPORT void (*our_PyErr_Fetch)(void **, void **, void **);
+EXPORT void (*our_PyErr_Restore)(void *, void *, void *);
+EXPORT void (*our_PyErr_SetInterrupt)(void);
+EXPORT int (*our_PyGILState_Ensure)(void);
+EXPORT void (*our_PyGILState_Release)(int);
+EXPORT long (*our_PyLong_AsLong)(void *);
+EXPORT void *(*our_PyObject_CallFunction)(void *, const char *, ...);
 
 enum { CUDA_ERROR_UNKNOWN = 999 };
 
-void *dispatch; /* a Python function */
+EXPORT void *dispatch; /* a Python function */
 
 #define PARAMETERS word a, word b, word c, word d, word e, word f, word g, word h
 #define ARGUMENTS a, b, c, d, e, f, g, h
 
 static int forward(int number, PARAMETERS) {
     /* Destructors release handles after the interpreter has gone. */
-    if (!Py_IsInitialized()) return 0;
-    int gil = PyGILState_Ensure();
+    if (!our_Py_IsInitialized()) return 0;
+    int gil = our_PyGILState_Ensure();
     /* They also run while an exception unwinds, which must survive the call. */
     void *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    void *result = PyObject_CallFunction(dispatch, "iKKKKKKKK", number, ARGUMENTS);
-    int status = result ? PyLong_AsLong(result) : CUDA_ERROR_UNKNOWN;
-    Py_DecRef(result);
-    PyErr_Restore(type, value, traceback);
-    PyGILState_Release(gil);
+    our_PyErr_Fetch(&type, &value, &traceback);
+    void *result = our_PyObject_CallFunction(dispatch, "iKKKKKKKK", number, ARGUMENTS);
+    int status = result ? our_PyLong_AsLong(result) : CUDA_ERROR_UNKNOWN;
+    our_Py_DecRef(result);
+    our_PyErr_Restore(type, value, traceback);
+    our_PyGILState_Release(gil);
     /* Only Ctrl-C escapes from `dispatch`. Deliver it again, to the caller. */
-    if (!result) PyErr_SetInterrupt();
+    if (!result) our_PyErr_SetInterrupt();
     return status;
 }
 
@@ -50,11 +56,11 @@ static int forward(int number, PARAMETERS) {
 #define LIST(n) stub##n,
 
 EACH(DEFINE)
-void *stubs[] = {EACH(LIST)};
+EXPORT void *stubs[] = {EACH(LIST)};
 
 /* Called as a thread ends, when taking the GIL could race with the interpreter's exit. */
-int release_context(void) { return 0; }
+EXPORT int release_context(void) { return 0; }
 
-int cuGetProcAddress_v2(word name, word out, word version, word flags, word status) {
+EXPORT int cuGetProcAddress_v2(word name, word out, word version, word flags, word status) {
     return forward(0, name, out, version, flags, status, 0, 0, 0);
 }
