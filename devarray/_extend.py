@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from cuda.bindings import driver as cu
-from cuda.core import MemoryResource, Stream
+from cuda.core import Device, Event, EventOptions, MemoryResource, Stream
 
 from devarray import _borrow, _layout, _memory
 from devarray._array import DeviceArray, as_device_array
@@ -46,6 +46,7 @@ __all__ = [
     "holds_poison",
     "in_context",
     "live_sizes",
+    "new_event",
     "new_stream",
     "ok",
     "ordinal_of",
@@ -239,6 +240,14 @@ def in_context() -> contextlib.AbstractContextManager:
 def new_stream(*, nonblocking: bool, priority: int | None = None) -> Stream:
     """A stream of the current device."""
     return gpu_for(None).create_stream(nonblocking=nonblocking, priority=priority)
+
+
+def new_event(options: EventOptions) -> Event:
+    """An event of the current device that has not been recorded."""
+    with in_context():
+        device = Device(current_ordinal())
+        device.set_current()  # each thread's Device refuses to work before this
+        return device.create_event(options)
 
 
 def wait(stream: int | None) -> None:
