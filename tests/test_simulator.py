@@ -138,27 +138,6 @@ def test_it_is_opt_in():
     assert run_python(script, DEVARRAY_SIMULATE="0", CUDA_VISIBLE_DEVICES="") == ""
 
 
-def test_it_needs_a_compiler():
-    script = """
-        with pytest.raises(RuntimeError, match="needs a C compiler.*install gcc"):
-            simulator.install()
-    """
-    assert run_python(script, DEVARRAY_SIMULATE="0", PATH="", CC="") == ""
-
-
-def test_it_refuses_once_another_driver_is_loaded(tmp_path):
-    library = tmp_path / "libcuda.so.1"
-    flags = ["-shared", "-xc", "-Wl,-soname,libcuda.so.1", "-o", library, "-"]
-    subprocess.run(["cc", *flags], input=b"int driver;", check=True)
-    script = f"""
-        import ctypes
-        ctypes.CDLL({str(library)!r})
-        with pytest.raises(RuntimeError, match="real CUDA driver is already in use"):
-            simulator.install()
-    """
-    assert run_python(script, DEVARRAY_SIMULATE="0") == ""
-
-
 @simulated
 def test_an_overlapping_copy_is_not_a_memmove(address, cuda_stream):
     memset(address, 1, 1, cuda_stream)

@@ -1,15 +1,20 @@
-"""Simulated allocations. A device pointer is the address of host memory."""
+"""Physical memory: allocations, devices and pools. Their pointers are addresses of host memory."""
 
 import bisect
 import ctypes
 import enum
-import mmap
+import itertools
 from collections import defaultdict
 
-from devarray.simulator._scheduler import Stream, Work
+from devarray._cuda.system import discard, private_pages
+from devarray.simulator._counted import Counted
+from devarray.simulator._scheduler import Context, Stream, Work
 from devarray.simulator._status import Status, require
 
 _GRANULE = 512
+# CUmemAccess_flags
+NO_ACCESS, READ, READ_WRITE = 0, 1, 3
+_buffer_ids = itertools.count(1)
 
 
 class Kind(enum.Enum):
@@ -19,74 +24,106 @@ class Kind(enum.Enum):
 
 
 class Region:
-    """Pages that are never unmapped, so that a stale pointer is an error and not a crash."""
+    """Pages that are never unmapped, so that a stale pointer is an error and not a crash.
+
+    Calls accept the first `size` bytes while it is `allocated`. Queued work can reach all
+    `capacity` bytes while it is `backed`. It belongs to a context, to a pool, or to neither.
+    """
 
     kind: Kind
     size: int
     device: "Device"
-    pool: "Pool | None"
+    owner: "Context | Pool | None"
+    buffer_id: int
+    allocated = backed = False
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.pages = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
+        self.pages = private_pages(capacity)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
-        self.allocated = False
-        self.backed = False
+
+    def assign(
+        self, size: int, kind: Kind, device: "Device", owner: "Context | Pool | None"
+    ) -> None:
+        self.size, self.kind, self.device, self.owner = size, kind, device, owner
+        self.buffer_id = next(_buffer_ids)
+        self.allocated = self.backed = True
+
+    def access_from(self, context: Context) -> int:
+        """What a kernel or a fill in `context` may do here. Copies need no access."""
+        if self.kind is Kind.MANAGED:
+            return READ_WRITE
+        if isinstance(self.owner, Pool):
+            return self.owner.access.get(context.ordinal, NO_ACCESS)
+        root = context.root
+        mapped = self.kind is Kind.PINNED or self.owner is root or self.owner in root.peers
+        return READ_WRITE if mapped else NO_ACCESS
 
 
-class AddressSpace:
+class Registration(Region):
+    """The caller's own memory, pinned."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self.address, self.capacity = address, size
+
+
+class Regions:
+    """Finds the region at an address, and recycles released ones."""
+
     def __init__(self) -> None:
-        self.starts: list[int] = []
-        self.regions: dict[int, Region] = {}
-        self.unbacked: defaultdict[int, list[Region]] = defaultdict(list)
+        self._starts: list[int] = []
+        self._by_start: dict[int, Region] = {}
+        self._released: defaultdict[int, list[Region]] = defaultdict(list)
+
+    def add(self, region: Region) -> Region:
+        self._by_start[region.address] = region
+        bisect.insort(self._starts, region.address)
+        return region
 
     def claim(self, capacity: int) -> Region:
-        if self.unbacked[capacity]:
-            return self.unbacked[capacity].pop()
-        region = Region(capacity)
-        self.regions[region.address] = region
-        bisect.insort(self.starts, region.address)
-        return region
-
-    def find(self, address: int) -> Region | None:
-        index = bisect.bisect_right(self.starts, address)
-        region = self.regions[self.starts[index - 1]] if index else None
-        return region if region and address < region.address + region.capacity else None
-
-    def resolve(self, address: int, size: int, *, pageable: bool) -> Region | None:
-        """The allocation that holds this range; None for ordinary host memory, where allowed."""
-        region = self.find(address)
-        if region is None:
-            require(pageable and address >= mmap.PAGESIZE)
-        else:
-            require(region.allocated and address + size <= region.address + region.size)
-        return region
-
-
-class Device:
-    def __init__(self, ordinal: int, capacity: int, space: AddressSpace) -> None:
-        self.ordinal, self.capacity, self.space = ordinal, capacity, space
-        self.free = dict.fromkeys(Kind, capacity)
-        self.pools: list[Pool] = []
-        self.default_pool = Pool(self, Kind.DEVICE)
-
-    def allocate(self, size: int, kind: Kind, pool: "Pool | None" = None) -> Region:
-        capacity = _rounded(size)
-        if capacity > self.free[kind]:
-            for other in self.pools:
-                other.trim(0)
-        require(capacity <= self.free[kind], Status.OUT_OF_MEMORY)
-        self.free[kind] -= capacity
-        region = self.space.claim(capacity)
-        region.kind, region.size, region.device, region.pool = kind, size, self, pool
-        region.allocated = region.backed = True
-        return region
+        released = self._released[capacity]
+        return released.pop() if released else self.add(Region(capacity))
 
     def release(self, region: Region) -> None:
         region.allocated = region.backed = False
-        region.pages.madvise(mmap.MADV_DONTNEED)
-        self.free[region.kind] += region.capacity
-        self.space.unbacked[region.capacity].append(region)
+        if isinstance(region, Registration):
+            self._starts.remove(region.address)
+            del self._by_start[region.address]
+        else:
+            discard(region.pages)
+            region.device.free[region.kind] += region.capacity
+            self._released[region.capacity].append(region)
+
+    def find(self, address: int, size: int = 1) -> Region | None:
+        """The last region that overlaps this range."""
+        index = bisect.bisect_left(self._starts, address + size)
+        region = self._by_start[self._starts[index - 1]] if index else None
+        return region if region and address < region.address + region.capacity else None
+
+    def owned_by(self, context: Context) -> list[Region]:
+        return [r for r in list(self._by_start.values()) if r.allocated and r.owner is context]
+
+
+class Device:
+    """`ordinal` is its number in this process, and `index` its number in the machine."""
+
+    def __init__(self, ordinal: int, index: int, capacity: int, regions: Regions) -> None:
+        self.ordinal, self.index, self.capacity, self.regions = ordinal, index, capacity, regions
+        self.free = dict.fromkeys(Kind, capacity)
+        self.pools: list[Pool] = []
+        self.default_pools = {kind: Pool(self, kind) for kind in Kind}
+        self.current_pools = dict(self.default_pools)
+
+    def allocate(self, size: int, kind: Kind, owner: "Context | Pool | None") -> Region:
+        capacity = _rounded(size)
+        if capacity > self.free[kind]:
+            for pool in self.pools:
+                pool.trim(0)
+        require(capacity <= self.free[kind], Status.OUT_OF_MEMORY)
+        self.free[kind] -= capacity
+        region = self.regions.claim(capacity)
+        region.assign(size, kind, self, owner)
+        return region
 
 
 class Pool:
@@ -94,7 +131,8 @@ class Pool:
 
     def __init__(self, device: Device, kind: Kind) -> None:
         self.device, self.kind = device, kind
-        self.cached: defaultdict[int, list[tuple[Region, Work]]] = defaultdict(list)
+        self.access = {device.ordinal: READ_WRITE} if kind is Kind.DEVICE else {}
+        self.cached: defaultdict[int, list[tuple[Region, Work | None]]] = defaultdict(list)
         self.attributes: dict[int, int] = {}
         self.used = self.reserved = 0
         device.pools.append(self)
@@ -103,9 +141,9 @@ class Pool:
         candidates = self.cached[_rounded(size)]
         for index in reversed(range(len(candidates))):
             region, freeing = candidates[index]
-            if freeing.finished_at or freeing.stream is stream:
+            if not freeing or freeing.finished_at or freeing.stream is stream:
                 del candidates[index]
-                region.allocated, region.size = True, size
+                region.assign(size, self.kind, self.device, self)
                 break
         else:
             region = self.device.allocate(size, self.kind, self)
@@ -113,18 +151,25 @@ class Pool:
         self.used += region.capacity
         return region
 
-    def free(self, region: Region, freeing: Work) -> None:
+    def free(self, region: Region, freeing: Work | None) -> None:
         region.allocated = False
         self.used -= region.capacity
         self.cached[region.capacity].append((region, freeing))
 
     def trim(self, keep: int) -> None:
         for entries in list(self.cached.values()):
-            for entry in [entry for entry in entries if entry[1].finished_at]:
-                if self.reserved > keep:
+            for entry in list(entries):
+                region, freeing = entry
+                if self.reserved > keep and (not freeing or freeing.finished_at):
                     entries.remove(entry)
-                    self.reserved -= entry[0].capacity
-                    self.device.release(entry[0])
+                    self.reserved -= region.capacity
+                    self.device.regions.release(region)
+
+
+class Shared(Counted):
+    def __init__(self, region: Region) -> None:
+        super().__init__(lambda: region.device.regions.release(region))
+        self.region = region
 
 
 def _rounded(size: int) -> int:
