@@ -1,94 +1,153 @@
-"""Compare host arrays, telling poison from real values, and say where they differ."""
+"""Find the elements in which two host arrays differ, telling poison from real values.
 
-from collections.abc import Callable
-from typing import Any
+As a float or a bool, poison is no value, and fails on either side. As anything else it may be the
+right answer, so it fails only where it differs, or if neither array was ever written.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from devarray._layout import words
-from devarray._patterns import is_float, is_poison
+from devarray._patterns import is_float, is_poison, poison
 
 Match = Callable[[np.ndarray, np.ndarray], np.ndarray]
-_SHOWN = 5
+# For each of the two arrays, whether its memory came from `empty`.
+FromEmpty = tuple[bool, bool]
+SHOWN = 5
 
 
-def plainly_equal(first: Any, second: Any) -> bool:
-    """A quick test for the usual case. Poison is NaN as a float, so none hides in a match."""
-    numeric = all(type(x) is np.ndarray and x.dtype.kind in "iufc" for x in (first, second))
-    with np.errstate(all="ignore"):
-        return numeric and first.shape == second.shape and not np.count_nonzero(first != second)
+class Differences(NamedTuple):
+    """Masks of the elements that fail, and of those among them where each side holds poison."""
+
+    wrong: np.ndarray
+    unwritten: np.ndarray
+    unwritten_reference: np.ndarray
+
+
+def plainly_equal(actual: Any, expected: Any, from_empty: FromEmpty = (False, False)) -> bool:
+    """A quick test for the usual case. False only means that a closer look is needed."""
+    if not (type(actual) is type(expected) is np.ndarray and actual.shape == expected.shape):
+        return False
+    kind = actual.dtype.kind
+    if kind != expected.dtype.kind or kind not in "iufc":
+        return False
+    if kind in "iu":
+        if all(from_empty) and actual.flat[:1].tobytes() == poison(actual.dtype):
+            return False
+    elif kind == "c" or actual.dtype != expected.dtype or actual.itemsize < 4:
+        with np.errstate(all="ignore"):  # only these warn of a signalling NaN, and it takes 1 µs
+            return not np.count_nonzero(actual != expected)
+    return not np.count_nonzero(actual != expected)  # poison is NaN, so none hides in a match
 
 
 def differences(
-    actual: np.ndarray, expected: np.ndarray, match: Match
-) -> tuple[np.ndarray, np.ndarray]:
-    """Masks of the elements that differ, and of those among them that hold poison."""
-    if actual.dtype.names is not None:
-        wrong, unwritten = np.zeros((2, *actual.shape), bool)
-        for name in actual.dtype.names:
-            subarray_axes = tuple(range(actual.ndim, actual[name].ndim))
-            masks = differences(actual[name], expected[name], match)
-            wrong = wrong | masks[0].any(subarray_axes)
-            unwritten = unwritten | masks[1].any(subarray_axes)
-        return wrong, unwritten
-    disguised = disguised_poison(actual, expected) | disguised_poison(expected, actual)
-    wrong = ~np.asarray(match(actual, expected)) | disguised
-    return wrong, disguised | (wrong & holds_poison(actual))
+    actual: np.ndarray, expected: np.ndarray, match: Match, from_empty: FromEmpty = (False, False)
+) -> Differences:
+    """Compare arrays of one shape. `match` gives a new mask of where two fields agree."""
+    if all(from_empty) and all(
+        holds_poison(first).all() and holds_poison(second).all()
+        for _, first, second in fields(actual, expected)
+    ):
+        everything = np.full(actual.shape, actual.itemsize > 0)
+        return Differences(everything, everything, everything)
+    if actual.dtype.names is None:
+        return _field_differences(actual, expected, match, from_empty[0])
+    masks = np.zeros((3, *actual.shape), bool)
+    for _, first, second in fields(actual, expected):
+        found = np.array(_field_differences(first, second, match, from_empty[0]))
+        masks |= found.any(tuple(range(masks.ndim, found.ndim)))
+    return Differences(*masks)
+
+
+def poison_report(
+    actual: Any, expected: Any, from_empty: FromEmpty = (False, False), *, failed: bool = False
+) -> str:
+    """What was never written, or "", for host values that someone else's assertion has judged.
+
+    If that assertion passed, a report means that it must fail after all.
+    """
+    match: Match = np.equal if failed else lambda first, _: np.ones(first.shape, bool)
+    with np.errstate(all="ignore"):
+        try:
+            first, second = np.broadcast_arrays(actual, expected)
+            found = differences(first, second, match, from_empty)
+        except (IndexError, TypeError, ValueError):  # they do not compare element by element
+            return ""
+    return "\n".join(describe_poison(found))
+
+
+def fields(
+    actual: np.ndarray, expected: np.ndarray, path: str = ""
+) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """The innermost fields of two arrays, with their paths. A plain array is its only field."""
+    if actual.dtype.names is None:
+        yield path, actual, expected
+    for name in actual.dtype.names or ():
+        yield from fields(actual[name], expected[name], f"{path}[{name!r}]")
+
+
+def _field_differences(
+    actual: np.ndarray, expected: np.ndarray, match: Match, from_empty: bool
+) -> Differences:
+    wrong = np.asarray(match(actual, expected))
+    np.logical_not(wrong, out=wrong)
+    if not (np.count_nonzero(wrong) or _may_hide_poison(actual) or _may_hide_poison(expected)):
+        return Differences(wrong, wrong, wrong)
+    ours, theirs = holds_poison(actual), holds_poison(expected)
+    if not (np.count_nonzero(ours) or np.count_nonzero(theirs)):
+        return Differences(wrong, ours, theirs)
+    for array, poisoned in ((actual, ours), (expected, theirs)):
+        if array.dtype.kind == "b" or (is_float(array.dtype) and array.itemsize > 1):
+            wrong = wrong | poisoned
+    if is_float(actual.dtype) and actual.itemsize == 1 and ours.any():
+        # A float8 has no NaN to spare, so its poison passes where the reference has that very NaN.
+        excused = is_poison(expected.astype(actual.dtype)) & (not (from_empty and ours.all()))
+        wrong = wrong | (ours & ~excused)
+    return Differences(wrong, wrong & ours, wrong & theirs)
+
+
+def _may_hide_poison(array: np.ndarray) -> bool:
+    """Poison passes for NaN, and for True."""
+    if array.dtype.kind == "b":
+        return array.view(np.uint8).max(initial=0) > 1
+    return is_float(array.dtype) and bool(np.count_nonzero(array != array))
 
 
 def holds_poison(array: np.ndarray) -> np.ndarray:
-    if array.dtype.kind == "c":
+    if issubclass(array.dtype.type, np.complexfloating):
         return is_poison(array.real) | is_poison(array.imag)
-    if array.dtype.hasobject or not array.itemsize:
+    if array.dtype.hasobject or array.dtype.kind == "T" or not array.itemsize:
         return np.zeros(array.shape, bool)
     return is_poison(array)
 
 
-def disguised_poison(array: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Poison that would pass for NaN or True, although `other` has different bits."""
-    if array.dtype.kind != "b" and not is_float(array.dtype):
-        return np.zeros(array.shape, bool)
-    poisoned = holds_poison(array)
-    if poisoned.any() and np.can_cast(other.dtype, array.dtype, "equiv"):
-        return poisoned & (words(array) != words(other.astype(array.dtype))).any(-1)
-    return poisoned
+def describe_poison(found: Differences) -> list[str]:
+    sides = ("", found.unwritten), ("in the reference, ", found.unwritten_reference)
+    return [side + describe_unwritten(mask) for side, mask in sides if mask.any()]
 
 
 def describe_unwritten(unwritten: np.ndarray) -> str:
-    count = np.count_nonzero(unwritten)
-    flat = unwritten.ravel()
-    first, last = int(flat.argmax()), flat.size - 1 - int(flat[::-1].argmax())
-    if count > 2 and last - first + 1 == count:
-        where = f"{_position(first, unwritten)} to {_position(last, unwritten)}"
+    count, shape = np.count_nonzero(unwritten), unwritten.shape
+    shown = first_few(unwritten)
+    last = unwritten.size - 1 - int(unwritten.ravel()[::-1].argmax())
+    if count > 2 and last - shown[0] + 1 == count:
+        where = f"{position(shown[0], shape)} to {position(last, shape)}"
     else:
-        where = ", ".join(_position(i, unwritten) for i in np.flatnonzero(flat)[:_SHOWN])
-        where += f", ..., {_position(last, unwritten)}" if count > _SHOWN else ""
-    return (
-        f"{count} of {flat.size} elements {'was' if count == 1 else 'were'} never written: {where}"
-    )
+        where = ", ".join(position(index, shape) for index in shown)
+        where += f", ..., {position(last, shape)}" if count > SHOWN else ""
+    verb = "was" if count == 1 else "were"
+    return f"{count} of {unwritten.size} elements {verb} never written: {where}"
 
 
-def describe(
-    actual: np.ndarray, expected: np.ndarray, wrong: np.ndarray, unwritten: np.ndarray
-) -> str:
-    count = np.count_nonzero(wrong)
-    lines = [f"{count} of {wrong.size} elements differ ({100 * count / wrong.size:.3g}%)"]
-    if unwritten.any():
-        lines.append(describe_unwritten(unwritten))
-    lines += [
-        f"{_position(i, wrong)}: "
-        f"{'poison' if unwritten.flat[i] else _show(actual, i)}, expected {_show(expected, i)}"
-        for i in np.flatnonzero(wrong)[:_SHOWN]
-    ]
-    return "\n  ".join(lines)
+def first_few(mask: np.ndarray) -> list[int]:
+    """The flat indices of the first true elements, without listing them all."""
+    flat, found = mask.ravel(), [-1]
+    for _ in range(min(SHOWN, int(np.count_nonzero(flat)))):
+        start = found[-1] + 1
+        found.append(start + int(flat[start:].argmax()))
+    return found[1:]
 
 
-def _position(flat_index: int | np.integer, array: np.ndarray) -> str:
-    return str([int(i) for i in np.unravel_index(flat_index, array.shape)])
-
-
-def _show(array: np.ndarray, flat_index: np.integer) -> str:
-    try:
-        return str(array.flat[flat_index])
-    except (SystemError, ValueError):  # a string with an invalid code point
-        return f"bytes {array.flat[flat_index : flat_index + 1].tobytes().hex()}"
+def position(flat_index: int, shape: tuple[int, ...]) -> str:
+    return str([int(index) for index in np.unravel_index(flat_index, shape)])

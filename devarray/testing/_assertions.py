@@ -1,13 +1,16 @@
 """Assertions for device and host arrays."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from devarray import _compare, _values
-from devarray._array import as_device_array
+from devarray._array import as_device_array, came_from_empty
 from devarray._context import StreamLike
-from devarray._patterns import is_float
+from devarray.testing import _literals, _mismatch
+from devarray.testing._numbers import is_number
+from devarray.testing._tolerance import EQUAL, Tolerance, default_tolerance, given_tolerance
 
 
 def assert_array_equal(
@@ -15,7 +18,8 @@ def assert_array_equal(
 ) -> None:
     """Fail unless shape, dtype and values are equal. NaN equals NaN, but poison does not."""
     __tracebackhide__ = True
-    _assert_match(actual, expected, _equal, "arrays are not equal", err_msg, stream)
+    if problem := _problem(actual, expected, stream, EQUAL.match, _values.same_dtype):
+        raise _failure("arrays are not equal", problem, err_msg)
 
 
 def assert_allclose(
@@ -30,70 +34,101 @@ def assert_allclose(
 ) -> None:
     """Fail unless shape and dtype are equal and |actual - expected| <= atol + rtol * |expected|."""
     __tracebackhide__ = True
-
-    def close(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        if not (is_float(first.dtype) or first.dtype.kind in "iu") or second.dtype.kind in "OSU":
-            return _equal(first, second)
-        if first.dtype.kind in "iu" and second.dtype == first.dtype:  # floats would round these
-            distance = np.maximum(first, second).astype("u8") - np.minimum(first, second).astype(
-                "u8"
-            )
-            return distance <= atol + rtol * np.abs(second.astype(float))
-        # In a narrow type the tolerance itself would round or overflow.
-        first, second = (x.astype("f4") if x.itemsize < 4 else x for x in (first, second))
-        return np.isclose(first, second, rtol, atol, equal_nan)
-
-    title = f"arrays are not close (rtol={rtol}, atol={atol})"
-    _assert_match(actual, expected, close, title, err_msg, stream)
+    match = given_tolerance(rtol, atol, equal_nan).match
+    if problem := _problem(actual, expected, stream, match, _values.same_dtype):
+        raise _failure(f"arrays are not close (rtol={rtol}, atol={atol})", problem, err_msg)
 
 
-def _equal(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return (first == second) | ((first != first) & (second != second))
+def assert_close(
+    actual: Any,
+    expected: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+    err_msg: str = "",
+    stream: StreamLike | None = None,
+) -> None:
+    """Like assert_allclose, with torch's defaults for the dtype of `actual`.
+
+    `expected` may have a wider dtype. Pass both tolerances or neither.
+    """
+    __tracebackhide__ = True
+    if (rtol is None) != (atol is None):
+        raise ValueError(
+            f"assert_close: rtol is {rtol} but atol is {atol}; pass both, or neither for the "
+            "defaults of the dtype"
+        )
+    given = None if rtol is None else given_tolerance(rtol, atol, equal_nan)
+    used: list[Tolerance] = [given] if given else []
+
+    def match_by_dtype(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        used.append(default_tolerance(first.dtype, second.dtype, equal_nan))
+        return used[-1].match(first, second)
+
+    match = given.match if given else match_by_dtype
+    if problem := _problem(actual, expected, stream, match, _same_or_wider):
+        limits = "; ".join(dict.fromkeys(f"rtol={r}, atol={a}" for r, a, _ in used))
+        raise _failure("arrays are not close" + (f" ({limits})" if used else ""), problem, err_msg)
 
 
-def _to_host(value: Any, stream: StreamLike | None) -> Any:
-    """An ndarray; scalars and lists stay as they are."""
+def _same_or_wider(actual: np.dtype, expected: np.dtype) -> bool:
+    if expected.itemsize > actual.itemsize and is_number(actual) and is_number(expected):
+        return np.can_cast(actual, expected)
+    return _values.same_dtype(actual, expected)
+
+
+def _failure(title: str, problem: str, note: str) -> AssertionError:
+    return AssertionError(f"{title}: {problem}" + (f"\n{note}" if note else ""))
+
+
+def _problem(
+    actual: Any,
+    expected: Any,
+    stream: StreamLike | None,
+    match: _compare.Match,
+    accepts: Callable[[np.dtype, np.dtype], bool],
+) -> str:
+    """How the two differ, or ""."""
+    __tracebackhide__ = True
+    actual, actual_from_empty = _to_host(actual, stream)
+    expected, expected_from_empty = _to_host(expected, stream)
+    from_empty = actual_from_empty, expected_from_empty
+    typed = isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)
+    if not typed:
+        actual, expected = _as_arrays(actual, expected)
+    if actual.shape != expected.shape:
+        return f"the shape is {actual.shape}, expected {expected.shape}"
+    if (typed or actual.dtype.names or expected.dtype.names) and not accepts(
+        actual.dtype, expected.dtype
+    ):
+        return f"the dtype is {actual.dtype}, expected {expected.dtype}"
+    if _compare.plainly_equal(actual, expected, from_empty):
+        return ""
+    with np.errstate(all="ignore"):
+        found = _compare.differences(actual, expected, match, from_empty)
+        return _mismatch.describe(actual, expected, found) if np.count_nonzero(found.wrong) else ""
+
+
+def _to_host(value: Any, stream: StreamLike | None) -> tuple[Any, bool]:
+    """An ndarray, or the scalar or list as it is; and whether its memory came from `empty`."""
     __tracebackhide__ = True
     if isinstance(value, np.ndarray):
-        return _values.host_array(value, "the assertion")
+        return _values.host_array(value, "the assertion"), False
     if (array := as_device_array(value)) is not None:
-        host = array.to_numpy(stream=stream)
+        result = array.to_numpy(stream=stream), came_from_empty(array)
         if array is not value and stream is None:
             array.close()  # gives the producer back now, not at the next wait
-        return host
-    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-        return np.from_dlpack(value)
-    return np.asarray(value) if hasattr(value, "__array__") and not np.isscalar(value) else value
+        return result
+    if hasattr(value, "__array__"):
+        return (value if np.isscalar(value) else np.asarray(value)), False
+    return (np.from_dlpack(value) if hasattr(value, "__dlpack__") else value), False
 
 
-def _typed_like(value: Any, other: np.ndarray) -> np.ndarray:
-    try:
-        array = _values.convert(value, other.dtype, "")
-    except ValueError:  # it does not fit, so it will differ
-        array = np.asarray(value, None if other.dtype.names is None else object)
-    return array if array.ndim else np.broadcast_to(array, other.shape)
-
-
-def _assert_match(
-    actual: Any, expected: Any, match: _compare.Match, title: str, note: str, stream: Any
-) -> None:
-    __tracebackhide__ = True
-    actual, expected = _to_host(actual, stream), _to_host(expected, stream)
-    typed = isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)
+def _as_arrays(actual: Any, expected: Any) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(actual, np.ndarray):
-        actual = np.asarray(actual)
-    if not isinstance(expected, np.ndarray):
-        expected = _typed_like(expected, actual)
-    if actual.shape != expected.shape:
-        problem = f"the shape is {actual.shape}, expected {expected.shape}"
-    elif (typed or actual.dtype.names) and not _values.same_dtype(actual.dtype, expected.dtype):
-        problem = f"the dtype is {actual.dtype}, expected {expected.dtype}"
-    elif _compare.plainly_equal(actual, expected):
-        return
-    else:
-        with np.errstate(all="ignore"):
-            wrong, unwritten = _compare.differences(actual, expected, match)
-            if not wrong.any():
-                return
-            problem = _compare.describe(actual, expected, wrong, unwritten)
-    raise AssertionError(f"{title}: {problem}" + (f"\n{note}" if note else ""))
+        actual = _literals.as_written(actual)
+    if isinstance(expected, np.ndarray):
+        return actual, expected
+    expected = _literals.reference_for(actual.dtype, expected)
+    return actual, expected if expected.ndim else np.broadcast_to(expected, actual.shape)

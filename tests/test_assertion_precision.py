@@ -1,0 +1,149 @@
+"""No comparison loses precision: the assertions agree with exact arithmetic."""
+
+import functools
+import itertools
+import random
+from fractions import Fraction
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from devarray import DeviceArray
+from devarray.testing import assert_allclose, assert_array_equal, assert_close
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+TYPES = [*"bBiqQefdgFDG", ">i8", ">u8", ">f4", ">f8", ">c16", ml_dtypes.bfloat16]
+TYPES = [np.dtype(name) for name in TYPES]
+EXPONENTS = [-1074, -1022, -149, -24, 0, 0, 7, 11, 24, 31, 53, 53, 60, 63, 63, 64, 70, 127, 1023]
+WITHOUT_TOLERANCE = [
+    assert_array_equal,
+    functools.partial(assert_allclose, rtol=0),
+    functools.partial(assert_close, rtol=0, atol=0),
+]
+
+
+def passes(check, *args, **options):
+    try:
+        check(*args, **options)
+    except AssertionError:
+        return False
+    return True
+
+
+def fraction(number):
+    number = number.item() if isinstance(number, np.generic) else number
+    return Fraction(*number.real.as_integer_ratio())
+
+
+def nearest(value, dtype):
+    """A one-element array at or near a fraction."""
+    if dtype.kind in "iu":
+        return np.array([min(max(int(value), np.iinfo(dtype).min), np.iinfo(dtype).max)], dtype)
+    limit = Fraction(float(ml_dtypes.finfo(dtype if dtype.itemsize < 8 else "f4").max))
+    if dtype.itemsize >= (16 if dtype.kind == "c" else 8):
+        limit = Fraction(np.finfo("f8").max)
+    value = min(max(value, -limit), limit)
+    head = float(value)
+    array = np.array([head]).astype(dtype)
+    if dtype.char in "gG":
+        array += float(value - Fraction(head))
+    return array
+
+
+def neighbours(rng):
+    """Two fractions at or close to a power of two at which some type runs out of digits."""
+    base = rng.choice([1, 1, -1]) * Fraction(2) ** rng.choice(EXPONENTS)
+    steps = [0, 0, 1, -1, 3, -2 * base, *(base / 2**bits for bits in (7, 10, 23, 52, 63))]
+    return base + rng.choice(steps), base + rng.choice(steps)
+
+
+def check_against_fractions(checks, actual, expected, rng):
+    first, second = fraction(actual[0]), fraction(expected[0])
+    distance = abs(first - second)
+    for check in checks:
+        assert passes(check, actual, expected) == (distance == 0), (actual, expected)
+    if distance > 1e308:
+        return
+    rtol = rng.choice([0, 0, 0.5, 2**-10, 1])
+    edge = float(max(distance - Fraction(rtol) * abs(second), 0))
+    for atol in (edge, np.nextafter(edge, 0), np.nextafter(edge, np.inf), edge / 2, int(edge)):
+        wanted = distance <= Fraction(atol) + Fraction(rtol) * abs(second)
+        for check in (assert_allclose, assert_close)[-len(checks) :]:
+            verdict = passes(check, actual, expected, rtol=rtol, atol=atol)
+            assert verdict == wanted, (actual, expected, rtol, atol)
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_every_pair_of_dtypes(dtype):
+    rng = random.Random(1)
+    for other, _ in itertools.product(TYPES, range(25)):
+        actual, expected = map(nearest, neighbours(rng), (dtype, other))
+        if np.can_cast(dtype, other, "equiv"):
+            check_against_fractions(WITHOUT_TOLERANCE, actual, expected, rng)
+        elif other.itemsize > dtype.itemsize and np.can_cast(dtype, other):
+            check_against_fractions(WITHOUT_TOLERANCE[2:], actual, expected, rng)
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_every_kind_of_number_in_a_list(dtype):
+    rng = random.Random(2)
+    spellings = [int, Fraction, *(lambda x, t=t: nearest(x, np.dtype(t))[0] for t in "qQfg")]
+    for spell, _ in itertools.product(spellings, range(8)):
+        first, second = neighbours(rng)
+        array, number = nearest(first, dtype), spell(second)
+        check_against_fractions(WITHOUT_TOLERANCE, array, [number], rng)
+        check_against_fractions(WITHOUT_TOLERANCE, [number], array, rng)
+        equal = fraction(array[0]) == fraction(number)
+        assert passes(assert_array_equal, array, number) == equal, (array, number)
+        longer = np.array([array[0], 1], dtype)
+        for one in (1.0, 1 + 0j, np.uint64(1), np.int8(1), True):
+            assert passes(assert_array_equal, longer, [number, one]) == equal, (array, number, one)
+            assert passes(assert_array_equal, [number, one], longer) == equal, (array, number, one)
+
+
+@pytest.mark.parametrize("check", WITHOUT_TOLERANCE)
+@pytest.mark.parametrize(
+    ("host", "wrong"),
+    [
+        (np.int64([2**60 + 1]), np.array([2**60], ">i8")),
+        (np.float64([2**53]), [2**53 + 1]),
+        (np.float64([2**53]), np.int64(2**53 + 1)),
+        (np.int64([2**53 + 1]), float(2**53)),
+        (np.uint64([2**64 - 1]), float(2**64)),
+        (np.uint64([2**63, 1]), [2**63 + 1, 1.0]),
+        (np.longdouble([2**64]), [2**64 + 1]),
+        (np.complex128([2**53]), [2**53 + 1]),
+        (np.complex128([1 + 1e-300j]), 1),
+        (np.array([(2**53, 1)], "f8,i1"), [(2**53 + 1, 1)]),
+        (np.array([2**53 + 1], "m8[ns]"), np.array([2**53], "m8[ns]")),
+    ],
+)
+def test_neighbours_that_a_float_takes_for_equal(check, host, wrong):
+    check(DeviceArray.from_numpy(host), host.tolist())
+    assert not passes(check, DeviceArray.from_numpy(host), wrong)
+
+
+@pytest.mark.parametrize("scale", [2.0**-1074, 1, 2.0**1021])
+def test_a_complex_distance_is_a_modulus(scale):
+    actual, expected = np.array([0j]), np.array([3 + 4j]) * scale
+    assert_allclose(actual, expected, rtol=0, atol=5 * scale)
+    assert_allclose(actual, expected, rtol=1)
+    assert not passes(assert_allclose, actual, expected, rtol=0, atol=np.nextafter(5 * scale, 0))
+    assert not passes(assert_allclose, actual, expected, rtol=np.nextafter(1, 0))
+
+
+def test_nothing_is_close_because_a_float_overflows():
+    big = np.finfo("f8").max
+    assert not passes(assert_allclose, np.array([big + 0.9j * big]), np.array([big + 1j * big]))
+    assert not passes(assert_allclose, np.array([big]), np.array([-big]), rtol=1.5)
+    assert_allclose(np.array([big]), np.array([-big]), rtol=2)
+    for expected in (np.inf, -np.inf, np.nan):
+        assert not passes(assert_allclose, np.ones(1), expected, rtol=1, atol=np.inf)
+    assert not passes(assert_allclose, np.array([np.inf]), np.ones(1), atol=np.inf)
+    assert_allclose(np.array([big, 1]), [-big, 10**400], atol=np.inf)
+
+
+def test_rtol_means_what_was_written():
+    assert_allclose(np.int32([130]), np.int32([100]), rtol=0.3)
+    assert not passes(assert_allclose, np.int64([13 * 10**17 + 1]), [10**18], rtol=0.3)
