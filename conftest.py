@@ -21,6 +21,7 @@ def pytest_configure(config):
             devarray.simulator.install(2)
     if devarray.simulator.installed_devices():
         os.environ["DEVARRAY_SIMULATE"] = "2"  # for xdist's workers and the tests' children
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # meant for the real devices
 
 
 def pytest_report_header():
