@@ -1,3 +1,4 @@
+import ctypes
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -143,3 +144,22 @@ def test_an_overlapping_copy_is_not_a_memmove(address, cuda_stream):
     memset(address, 1, 1, cuda_stream)
     memcpy(address + 1, address, 4, cuda_stream)
     assert peek(address, 5, cuda_stream) != b"\1\1\0\0\0"
+
+
+def test_each_stream_has_an_id_of_its_own(cuda_stream_factory):
+    handles = [cuda_stream_factory().handle, cuda_stream_factory().handle, 1, 2]
+    first, second = ([ok(cu.cuStreamGetId(handle)) for handle in handles] for _ in range(2))
+    assert first == second
+    assert len(set(first)) == 4
+
+
+@simulated
+def test_a_callback_runs_in_stream_order(cuda_stream):
+    seen = []
+    prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+    callback = prototype(lambda *arguments: seen.append(arguments))
+    pointer = cu.CUstreamCallback(ctypes.cast(callback, ctypes.c_void_p).value)
+    ok(cu.cuStreamAddCallback(cuda_stream.handle, pointer, 42, 0))
+    assert not seen
+    cuda_stream.sync()
+    assert seen == [(int(cuda_stream.handle), 0, 42)]
