@@ -35,6 +35,7 @@ def test_a_created_context_has_its_own_default_stream_and_waits(address, cuda_st
     try:
         assert int(ok(cu.cuStreamGetCtx(1))) == int(context) != int(primary)
         assert int(ok(cu.cuStreamGetCtx(cuda_stream.handle))) == int(primary)
+        assert ok(cu.cuCtxGetId(context)) != ok(cu.cuCtxGetId(primary))
         ok(cu.cuCtxSynchronize())
         assert peek(address, 1, LEGACY_DEFAULT_STREAM) == b"\0"
         assert status(cu.cuEventRecord(event, 1)) == "INVALID_HANDLE"
@@ -58,6 +59,19 @@ def test_destroying_a_context_destroys_what_it_owns_but_not_pool_memory():
     outcome = status(cu.cuCtxSynchronize())
     ok(cu.cuCtxPopCurrent())
     assert outcome == "CONTEXT_IS_DESTROYED"
+
+
+def test_a_primary_context_is_active_from_its_first_use_until_a_reset():
+    script = """
+        from simulator_support import status
+        ok(cu.cuInit(0))
+        Device(1).set_current()
+        plain = ok(cu.cuMemAlloc(8))
+        print(*(ok(cu.cuDevicePrimaryCtxGetState(device)) for device in (0, 1)))
+        ok(cu.cuDevicePrimaryCtxReset(1))
+        print(ok(cu.cuDevicePrimaryCtxGetState(1)), status(cu.cuMemFree(plain)))
+    """
+    assert run_python(script) == "0 1\n0 INVALID_VALUE\n"
 
 
 @pytest.mark.skipif(cu.CUDA_VERSION >= 13000, reason="later bindings have one cuCtxCreate")
