@@ -26,15 +26,16 @@ def green(cuda_device):
     return cuda_device.create_context(ContextOptions(resources=groups[:1]))
 
 
-def test_a_created_context_has_its_own_default_stream_and_waits(address, cuda_stream):
-    primary = ok(cu.cuCtxGetCurrent())
+def test_a_created_context_has_its_own_default_stream_and_waits(address, cuda_stream_factory):
+    primary, blocking = ok(cu.cuCtxGetCurrent()), cuda_stream_factory(nonblocking=False)
+    memset(address, 9, 1, blocking)
     memset(address, 1, 1, LEGACY_DEFAULT_STREAM)
     event = ok(cu.cuEventCreate(0))
     ok(cu.cuEventRecord(event, 1))
     context = new_context()
     try:
         assert int(ok(cu.cuStreamGetCtx(1))) == int(context) != int(primary)
-        assert int(ok(cu.cuStreamGetCtx(cuda_stream.handle))) == int(primary)
+        assert int(ok(cu.cuStreamGetCtx(blocking.handle))) == int(primary)
         assert ok(cu.cuCtxGetId(context)) != ok(cu.cuCtxGetId(primary))
         ok(cu.cuCtxSynchronize())
         assert peek(address, 1, LEGACY_DEFAULT_STREAM) == b"\0"
