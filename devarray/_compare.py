@@ -92,7 +92,10 @@ def _field_differences(
 ) -> Differences:
     wrong = np.asarray(match(actual, expected))
     np.logical_not(wrong, out=wrong)
-    if not (np.count_nonzero(wrong) or _may_hide_poison(actual) or _may_hide_poison(expected)):
+    # Poison passes only for NaN or True, and a NaN that matched is in both arrays.
+    if not (
+        np.count_nonzero(wrong) or _has_nan(actual) or _odd_bool(actual) or _odd_bool(expected)
+    ):
         return Differences(wrong, wrong, wrong)
     ours, theirs = holds_poison(actual), holds_poison(expected)
     if not (np.count_nonzero(ours) or np.count_nonzero(theirs)):
@@ -107,11 +110,12 @@ def _field_differences(
     return Differences(wrong, wrong & ours, wrong & theirs)
 
 
-def _may_hide_poison(array: np.ndarray) -> bool:
-    """Poison passes for NaN, and for True."""
-    if array.dtype.kind == "b":
-        return array.view(np.uint8).max(initial=0) > 1
+def _has_nan(array: np.ndarray) -> bool:
     return is_float(array.dtype) and bool(np.count_nonzero(array != array))
+
+
+def _odd_bool(array: np.ndarray) -> bool:
+    return array.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1
 
 
 def holds_poison(array: np.ndarray) -> np.ndarray:

@@ -144,6 +144,18 @@ def test_nothing_is_close_because_a_float_overflows():
     assert_allclose(np.array([big, 1]), [-big, 10**400], atol=np.inf)
 
 
+@pytest.mark.parametrize("dtype", [">i8", "u8", "f4", ">f8", "D"])
+def test_a_large_array_in_any_layout_is_judged_as_its_elements_are(dtype):
+    rng = np.random.default_rng(3)
+    base = 2**62 if np.dtype(dtype).kind in "iu" else 1000
+    expected = (base + rng.integers(0, 1000, (300, 400))).astype(dtype)[::-1, ::2]
+    steps = rng.integers(0, 4, expected.shape)
+    actual = np.asfortranarray(expected + steps.astype(dtype), dtype)
+    assert_allclose(actual, expected, rtol=0, atol=3)
+    with pytest.raises(AssertionError, match=f": {np.count_nonzero(steps == 3)} of 60000"):
+        assert_allclose(actual, expected, rtol=0, atol=2)
+
+
 def test_rtol_means_what_was_written():
     assert_allclose(np.int32([130]), np.int32([100]), rtol=0.3)
     assert not passes(assert_allclose, np.int64([13 * 10**17 + 1]), [10**18], rtol=0.3)

@@ -13,7 +13,7 @@ import numpy as np
 Exact = tuple[Fraction | float, Fraction | float]
 LONG_DOUBLES = (np.longdouble, np.clongdouble)
 _NOTHING = np.zeros(())
-_CHUNK = 1 << 14  # elements: the temporaries then stay in the processor's cache
+CHUNK = 1 << 14  # elements: the temporaries then stay in the processor's cache
 
 
 def is_number(dtype: np.dtype) -> bool:
@@ -51,7 +51,7 @@ def chunks(*arrays: np.ndarray, order: Literal["C", "K"]) -> Iterator[tuple[np.n
     """Matching 1-d pieces of arrays of one shape. The last array may be written to."""
     access: Any = [["readonly"]] * (len(arrays) - 1) + [["readwrite"]]
     flags: Any = ["external_loop", "buffered", "refs_ok", "zerosize_ok"]
-    with np.nditer(arrays, flags, access, order=order, buffersize=_CHUNK) as pieces:
+    with np.nditer(arrays, flags, access, order=order, buffersize=CHUNK) as pieces:
         yield from pieces
 
 

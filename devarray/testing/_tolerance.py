@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from devarray.testing._numbers import chunks, exact, is_finite, is_nan, is_number, subtract
+from devarray.testing._numbers import CHUNK, chunks, exact, is_finite, is_nan, is_number, subtract
 
 # More than the error of a distance or a bound: in proportion, and where floats underflow.
 _MARGIN, _TINY = 2.0**-48, sys.float_info.min
@@ -38,6 +38,8 @@ class Tolerance(NamedTuple):
             return _equal(actual, expected, True)
         if not (self.rtol or self.atol) and actual.dtype == expected.dtype:
             return _equal(actual, expected, self.equal_nan)
+        if actual.ndim and actual.size <= CHUNK:
+            return self._match_numbers(actual, expected)
         result = np.empty_like(actual, bool)
         for first, second, matches in chunks(actual, expected, result, order="K"):
             matches[...] = self._match_numbers(first, second)
