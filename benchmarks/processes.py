@@ -1,23 +1,14 @@
-"""Time whole processes: start-up, a cold kernel cache, and a pytest run."""
+"""The rows that time a whole process: start-up, a cold kernel cache, and pytest runs."""
 
-import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
-BARE_CONTEXT = """
-import devarray  # loads nothing, unless the simulator is asked for
-from cuda.bindings import driver as cu
-cu.cuInit(0); cu.cuCtxSetCurrent(cu.cuDevicePrimaryCtxRetain(0)[1])
-"""
-FIRST_DOWNLOAD = {
-    "devarray": "import devarray; devarray.DeviceArray.from_numpy(host).to_numpy()",
-    "devarray_cupy": "import devarray.cupy as cp; cp.asarray(host).get()",
-    "cupy": "import cupy as cp; cp.asarray(host).get()",
-    "torch": "import torch; torch.from_numpy(host).cuda().cpu()",
-}
+TESTS = 1500
+CUPY_MODULES = {"devarray_cupy": "devarray.cupy", "cupy": "cupy"}
 SIX_DTYPES = """
 for dtype in ("i1", "i4", "i8", "u4", "f4", "f8"):
     a, b = cp.arange(100, dtype=dtype), cp.full(100, 3, dtype)
@@ -30,81 +21,120 @@ FIRST_CALLS = {
     "(a == b).all()": "bool((cp.asarray(host) == cp.asarray(host)).all())",
     "assertion": "cp.testing.assert_array_equal(cp.asarray(host), host)",
 }
-SUITE = """
-import numpy as np, pytest, libraries
-lib, host = libraries.{name}(), np.ones(1024, "f4")
+OUR_SUITE = """
+from devarray import DeviceArray
+from devarray.testing import assert_array_equal
 
-@pytest.mark.parametrize("case", range(2000))
+@pytest.mark.parametrize("case", range({tests}))
 def test_small(case, {fixture}):
-    {body}
+    a, b = (DeviceArray.from_numpy(host, stream={stream}) for _ in range(2))
+    c = DeviceArray.empty(1024, "f4", stream={stream})
+    a.__cuda_array_interface__, b.__cuda_array_interface__, c.__cuda_array_interface__
+    assert_array_equal(a, host)
 """
-OUR_TEST = """from devarray import DeviceArray
-    a, b = (DeviceArray.from_numpy(host, stream=cuda_stream) for _ in range(2))
-    c = DeviceArray.empty(1024, "f4", stream=cuda_stream)
-    a.__cuda_array_interface__, b.__cuda_array_interface__, c.__cuda_array_interface__
-    lib.assert_equal(a, host)"""
-THEIR_TEST = """a, b, c = lib.upload(host), lib.upload(host), lib.empty(1024)
-    a.__cuda_array_interface__, b.__cuda_array_interface__, c.__cuda_array_interface__
-    lib.assert_equal(a, host)"""
-STREAM_FIXTURE = """
+CUPY_SUITE = """
+import {module} as cp
+from {module}.testing import assert_array_equal
+
 @pytest.fixture
-def stream():
-    import {module} as cp
+def cuda_stream():
     with cp.cuda.Stream(non_blocking=True) as stream:
         yield stream
     stream.synchronize()
+
+@pytest.mark.parametrize("case", range({tests}))
+def test_small(case, {fixture}):
+    a, b = (cp.asarray(host) for _ in range(2))
+    c = cp.empty(1024, "f4")
+    a.__cuda_array_interface__, b.__cuda_array_interface__, c.__cuda_array_interface__
+    assert_array_equal(a, host)
 """
-CUPY_MODULES = {"devarray_cupy": "devarray.cupy", "cupy": "cupy"}
+SCRATCH_SUITE = f"""
+@pytest.mark.parametrize("case", range({TESTS}))
+def test_scratch(case, cuda_device, cuda_stream):
+    buffer = cuda_device.memory_resource.allocate(4096, stream=cuda_stream)
+    buffer.fill(0, stream=cuda_stream)
+    buffer.close(cuda_stream)
+    cuda_stream.sync()
+"""
 
 
-def _best_of_three(arguments, environment, cold=False):
+class Process(NamedTuple):
+    title: str
+    programs: dict[str, tuple[str, list[str]]]  # library: (source, Python's arguments before it)
+    cold: bool = False  # kernel caches start empty
+    handicap: str = ""
+    size: int = 4096  # of the array `host`, in bytes
+
+
+def measure(row, library, environment, repeats):
+    """The best time of a new process; None if the library has no such program."""
+    if library not in row.programs:
+        return None
+    source, arguments = row.programs[library]
     times = []
-    for _ in range(3):
-        with tempfile.TemporaryDirectory() as empty:
-            caches = {"CUPY_CACHE_DIR": empty, "CUDA_CACHE_DISABLE": "1"} if cold else {}
+    for _ in range(repeats):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "test_program.py")
+            header = f"import numpy\nhost = numpy.ones({row.size // 4}, 'f4')\n"
+            path.write_text(header + source, encoding="utf-8")
+            caches = {"CUPY_CACHE_DIR": folder, "CUDA_CACHE_DISABLE": "1"} if row.cold else {}
+            command = [sys.executable, *arguments, path]
             start = time.perf_counter()
-            subprocess.run(
-                [sys.executable, *arguments],
-                env=environment | caches,
-                check=True,
-                stdout=subprocess.DEVNULL,
-            )
+            result = subprocess.run(command, env=environment | caches, stdout=subprocess.PIPE)
             times.append(time.perf_counter() - start)
+        if result.returncode:
+            sys.stderr.buffer.write(result.stdout[-2000:])
+            raise ChildProcessError("the program failed")
     return min(times)
 
 
-def _script(code, environment, count=1024, cold=False):
-    prelude = f"import numpy; host = numpy.ones({count}, 'f4')\n"
-    return _best_of_three(["-c", prelude + code], environment, cold)
+def _through_cupy(code):
+    return {name: (f"import {module} as cp\n{code}", []) for name, module in CUPY_MODULES.items()}
 
 
-def _suite(name, environment):
-    if name == "devarray":
-        source = SUITE.format(name=name, fixture="cuda_stream", body=OUR_TEST)
-    else:
-        source = SUITE.format(name=name, fixture="stream", body=THEIR_TEST)
-        source += STREAM_FIXTURE.format(module=CUPY_MODULES[name])
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "test_small.py").write_text(source)
-        options = ["-o", f"pythonpath={os.path.dirname(os.path.abspath(__file__))}"]
-        options += ["-p", "no:devarray"] if name == "cupy" else []
-        return _best_of_three(["-m", "pytest", "-q", folder, *options], environment)
+def _suite(source, *options):
+    return "import pytest\n" + source, ["-m", "pytest", "-q", "-p", "no:cacheprovider", *options]
 
 
-def rows(name, environment):
-    """(title, function that measures it) for one library."""
-    yield "process: first download", lambda: _script(FIRST_DOWNLOAD[name], environment)
-    if name == "devarray":
-        yield "process: bare CUDA context", lambda: _script(BARE_CONTEXT, environment)
-    if name != "torch":
-        yield "process: pytest, 2,000 small tests", lambda: _suite(name, environment)
-    if module := CUPY_MODULES.get(name):
+def _small_tests(fixture):
+    names = {"tests": TESTS, "fixture": fixture, "stream": fixture or None}
+    return {
+        "devarray": _suite(OUR_SUITE.format(**names)),
+        "devarray_cupy": _suite(CUPY_SUITE.format(module="devarray.cupy", **names)),
+        "cupy": _suite(CUPY_SUITE.format(module="cupy", **names), "-p", "no:devarray"),
+    }
 
-        def calling(code, count, cold):
-            return lambda: _script(f"import {module} as cp\n{code}", environment, count, cold)
 
-        yield "process: six dtypes, empty kernel cache", calling(SIX_DTYPES, 1, True)
-        yield "process: six dtypes, warm kernel cache", calling(SIX_DTYPES, 1, False)
-        for call, code in FIRST_CALLS.items():
-            for size, count in (("4 KiB", 1 << 10), ("16 MiB", 1 << 22)):
-                yield f"process: {call}, {size}, empty kernel cache", calling(code, count, True)
+_FIRST_DOWNLOAD = _through_cupy("cp.asarray(host).get()") | {
+    "devarray": ("import devarray; devarray.DeviceArray.from_numpy(host).to_numpy()", []),
+    "torch": ("import torch; torch.from_numpy(host).cuda().cpu()", []),
+}
+ARRAYS = [
+    Process("process: first download", _FIRST_DOWNLOAD),
+    Process("process: six dtypes, empty kernel cache", _through_cupy(SIX_DTYPES), cold=True),
+    Process(f"process: pytest, {TESTS:,} small tests", _small_tests("")),
+    Process(
+        f"process: pytest, {TESTS:,} small tests with cuda_stream", _small_tests("cuda_stream")
+    ),
+]
+MORE_ARRAYS = [
+    Process("process: six dtypes, warm kernel cache", _through_cupy(SIX_DTYPES)),
+    *(
+        Process(
+            f"process: {call}, {name}, empty kernel cache", _through_cupy(code), True, size=size
+        )
+        for call, code in FIRST_CALLS.items()
+        for name, size in (("4 KiB", 4 << 10), ("16 MiB", 16 << 20))
+    ),
+]
+SCRATCH = [
+    Process(
+        f"process: pytest, {TESTS:,} tests with scratch, without and with --devarray-allocator",
+        {
+            "plain_pool": _suite(SCRATCH_SUITE),
+            "checked_pool": _suite(SCRATCH_SUITE, "--devarray-allocator"),
+        },
+        handicap="writes poison and guards, and checks after each test",
+    )
+]

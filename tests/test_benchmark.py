@@ -1,13 +1,45 @@
-"""The benchmark command."""
+"""The benchmark command. These tests read its table, never its times."""
 
 import re
 import subprocess
 import sys
 
-from support import HERE
+import pytest
+from support import HERE, run_child
+
+RUN = str(HERE.parent / "benchmarks" / "run.py")
+TIME = r" \| [\d.e+]+ \S*s"
+QUICKLY = ["--largest", "0.02", "--seconds", "0"]
 
 
-def test_every_benchmark_operation_runs():
-    options = ["--only", "^(?!process|typical test among)", "--largest", "1", "--seconds", "0"]
-    table = subprocess.check_output([sys.executable, HERE.parent / "benchmarks/run.py", *options])
-    assert re.search(r"\| typical test, 4 KiB( \| [\d.e+]+ \S?s){3} \|", table.decode())
+def test_every_operation_runs():
+    result = run_child(RUN, "--only", "^(?!process|typical test|allocate)", *QUICKLY)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert re.search(rf"\| a whole small test, 4 KiB({TIME}){{3}} \|", result.stdout)
+    assert re.search(rf"\| empty, 64 B({TIME}){{3}} \|.* writes poison", result.stdout)
+    assert re.search(rf"\| arange, 4 KiB \|  \| {TIME} \|.* on the host", result.stdout)
+
+
+def test_a_row_is_printed_before_the_next_is_measured():
+    command = [sys.executable, RUN, "--only", "^upload, 64 B|first download", *QUICKLY]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0) as process:
+        seen = b""
+        while b"upload, 64 B" not in seen:
+            seen += process.stdout.read(1 << 16) or pytest.fail(seen.decode())
+        rest = process.stdout.read().decode()
+    assert b"first download" not in seen
+    assert re.search(rf"\| process: first download{TIME} \|  \|", rest)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--only", "("], "is not a regular expression"),
+        (["--only", "no such row"], "no row matches"),
+        (["--seconds", "inf"], "pass a finite number"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    result = run_child(RUN, *options)
+    assert result.returncode
+    assert message in result.stderr
