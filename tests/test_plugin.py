@@ -1,28 +1,16 @@
-import os
-import re
-
 import numpy as np
 import pytest
-from support import DTYPES, memset, run_python, same, sample
+from plugin_support import XDIST
+from support import DTYPES, memset, same, sample
 
 from devarray import DeviceArray, MemoryCheckError
 from devarray.testing import assert_array_equal
-
-XDIST = pytest.mark.parametrize("workers", [[], ["-pxdist", "-n2"]], ids=["serial", "xdist"])
 
 
 @pytest.fixture
 def no_gpu(monkeypatch):
     monkeypatch.delenv("DEVARRAY_SIMULATE", raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-
-def outcomes(result):
-    """{test name: [each outcome other than passing]} from a run with -rfE."""
-    found = {}
-    for outcome, name in re.findall(r"^(FAILED|ERROR) \S+::(\w+)", str(result.stdout), re.M):
-        found.setdefault(name, []).append(outcome)
-    return found
 
 
 def test_a_suite_that_does_not_use_devarray_imports_nothing_heavy(pytester, no_gpu):
@@ -96,27 +84,6 @@ def test_each_test_starts_on_its_device_and_fixtures_can_be_replaced(run_pytest)
     run_pytest(source).assert_outcomes(passed=4)
 
 
-@pytest.mark.simulated
-@pytest.mark.parametrize("fixture", ["", "cuda_stream", "cuda_held_stream"])
-def test_a_pending_cuda_error_fails_the_test_that_left_it(run_pytest, fixture):
-    source = f"""
-        @pytest.mark.needs_gpu
-        def test_faults({fixture}):
-            Device().set_current()
-            cuda_stream = Device().create_stream()
-            address = ok(cu.cuMemAlloc(64))
-            memset(address, 0, 64, cuda_stream)
-            ok(cu.cuMemFreeAsync(address, 1))
-            ok(cu.cuStreamSynchronize(1))
-        def test_on_the_host(): pass
-        def test_later(cuda_stream): pass
-    """
-    result = run_pytest(source, "-rfE")
-    assert outcomes(result) == {"test_faults": ["FAILED"], "test_later": ["ERROR"]}
-    result.stdout.fnmatch_lines(["*left a CUDA error pending: CUDA_ERROR_ILLEGAL_ADDRESS*"])
-    result.stdout.fnmatch_lines(["*unusable since test_inner.py::test_faults*"])
-
-
 NEEDS_A_GPU = """
     def test_fixture(cuda_stream): pass
     @pytest.mark.needs_gpu
@@ -171,7 +138,7 @@ def test_needs_gpu_requirements(run_pytest):
     result.stdout.fnmatch_lines(["devarray: 4 test(s) skipped because the GPU is unsuitable"])
 
 
-@pytest.mark.parametrize("option", ["--devarray-checks=off", "-odevarray_checks=off"])
+@pytest.mark.parametrize("option", ["--devarray-checks=OFF", "-odevarray_checks=Off"])
 def test_checks_off(run_pytest, option):
     source = """
         def test_exact(cuda_device):
@@ -181,134 +148,6 @@ def test_checks_off(run_pytest, option):
     result = run_pytest(source, option, "--devarray-simulate")
     result.assert_outcomes(passed=1)
     result.stdout.fnmatch_lines(["devarray: *checks off"])
-
-
-@XDIST
-def test_each_fault_fails_the_test_that_did_it(run_pytest, workers):
-    source = """
-        import threading
-        kept = []
-
-        @pytest.fixture(scope="session")
-        def pointer(cuda_device):
-            array = DeviceArray.zeros(4, "u1")
-            yield array.data_ptr()
-
-        @pytest.fixture
-        def sloppy(cuda_stream):
-            array = DeviceArray.zeros(4, "u1")
-            yield
-            memset(array.data_ptr(), 0, 5, cuda_stream)
-
-        def overrun(stream):
-            kept.append(DeviceArray.zeros(4, "u1"))
-            memset(kept[-1].data_ptr(), 0, 5, stream)
-
-        def test_innocent_first(pointer): pass
-        def test_overruns(cuda_stream): overrun(cuda_stream)
-        def test_overruns_and_fails(cuda_stream): overrun(cuda_stream); assert False
-        def test_overruns_and_skips(cuda_stream): overrun(cuda_stream); pytest.skip()
-        def test_overruns_on_a_thread(cuda_stream):
-            thread = threading.Thread(target=overrun, args=[cuda_stream])
-            thread.start(), thread.join()
-        def test_overruns_and_reads_on_a_thread(cuda_stream):
-            overrun(cuda_stream)
-            thread = threading.Thread(target=kept[-1].to_numpy)
-            thread.start(), thread.join()
-        def test_overruns_in_teardown(sloppy): pass
-
-        @pytest.mark.parametrize("_", range(100))
-        def test_innocent(_, pointer):
-            kept.append(DeviceArray.zeros(4, "u1"))
-            [(array.data_ptr(), array.to_numpy()) for array in kept[:4] + kept[-1:]]
-
-        def test_overruns_through_an_old_pointer(pointer, cuda_stream):
-            memset(pointer, 0, 5, cuda_stream)
-        def test_innocent_last(pointer): pass
-    """
-    result = run_pytest(source, "-rfE", *workers)
-    failed = [
-        "",
-        "_and_fails",
-        "_and_skips",
-        "_and_reads_on_a_thread",
-        "_on_a_thread",
-        "_through_an_old_pointer",
-    ]
-    expected = {f"test_overruns{name}": ["FAILED"] for name in failed}
-    assert outcomes(result) == expected | {"test_overruns_in_teardown": ["ERROR"]}
-    result.stdout.fnmatch_lines(["*MemoryCheckError: 1 byte*", "*allocated at test_inner.py:*"])
-
-
-@pytest.mark.simulated
-def test_the_cost_after_a_test_does_not_grow_and_the_end_checks_everything(run_pytest):
-    source = """
-        kept, costs, tracing = [], [], []
-
-        @pytest.mark.parametrize("turn", range(120))
-        def test_leaks(turn, cuda_stream):
-            if tracing:
-                manager, trace = tracing.pop()
-                manager.__exit__(None, None, None)
-                costs.append((len(trace.calls), trace.copied))
-            arrays = [DeviceArray.zeros(size, "u1") for size in (100, 50_000) * 4]
-            kept.extend((array, array.data_ptr()) for array in arrays)
-            manager = simulator.trace()
-            tracing.append((manager, manager.__enter__()))
-
-        def test_flat(cuda_stream):
-            assert max(costs[-10:]) <= max(costs[20:30])
-            memset(kept[0][1], 0, 101, cuda_stream)
-
-        def test_last(): pass
-    """
-    result = run_pytest(source)
-    result.assert_outcomes(passed=122, errors=1)
-    result.stdout.fnmatch_lines(["*past the end of uint8*", "*Found at the end of the run*"])
-
-
-@XDIST
-def test_leaks(run_pytest, workers):
-    source = """
-        cache = []
-        pytestmark = pytest.mark.needs_gpu
-
-        @pytest.fixture(scope="module")
-        def shared(): return DeviceArray.zeros(1, "u1")
-        @pytest.fixture
-        def argument(): return DeviceArray.zeros(1, "u1")
-        @pytest.fixture
-        def holder(): return []
-
-        def test_leaks():
-            result = DeviceArray.zeros(7, "i4")
-            cache.append(result[1:])
-        def test_leaks_a_capsule_of_a_fixture(argument): cache.append(argument.__dlpack__())
-        def test_fails():
-            array = DeviceArray.zeros(1, "u1")
-            assert False
-        def test_fixtures(request, argument, holder):
-            holder.append(DeviceArray.zeros(1, "u1"))
-            cache.append(request.getfixturevalue("shared"))
-        @pytest.fixture(scope="session")
-        def table():
-            made = {}
-            return lambda size: made.setdefault(size, DeviceArray.zeros(size, "u1"))
-        def test_caching_fixture(table): table(3)
-        def test_cycle():
-            cycle = [DeviceArray.from_dlpack(DeviceArray.zeros(1, "u1"))]
-            cycle += cycle, cycle[0].data_ptr()
-        def test_closed():
-            with DeviceArray.zeros(1, "u1") as array:
-                cache.append(array)
-        class TestAttribute:
-            def test_self(self): self.array = DeviceArray.zeros(1, "u1")
-    """
-    result = run_pytest(source, "--devarray-leaks", "-rfE", *workers)
-    failed = ["test_leaks", "test_leaks_a_capsule_of_a_fixture", "test_fails"]
-    assert outcomes(result) == {name: ["FAILED"] for name in failed}
-    result.stdout.fnmatch_lines(["leak: int32[[]7[]] is still alive*", "*: result = DeviceArray*"])
-    run_pytest(source, *workers).assert_outcomes(failed=1, passed=7)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[::3], ids=str)
@@ -344,55 +183,6 @@ def test_any_protocol_gives_one_protocol(request, cuda_any_protocol):
         same(DeviceArray.from_dlpack(obj).to_numpy(), np.arange(3))
 
 
-@XDIST
-@pytest.mark.parametrize("installed", [False, True])
-def test_as_cupy(run_pytest, pytester, workers, installed, tmp_path, monkeypatch):
-    if installed:
-        (tmp_path / "cupy.py").write_text("raise SystemExit('the real one')")
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    pytester.makeconftest("import cupy; assert cupy.__name__ == 'devarray.cupy'")
-    source = """
-        import importlib.util, subprocess, sys
-        import cupy.cuda.runtime, cupy.linalg, cupy.testing
-        from cupy.cuda import runtime
-        from cupy.lib.stride_tricks import as_strided
-        cp = pytest.importorskip("cupy", minversion="13")
-
-        def test_it_is_ours():
-            assert cp is devarray.cupy and runtime is devarray.cupy.cuda.runtime
-            assert importlib.util.find_spec("cupy")
-            with pytest.raises(ImportError, match="cupyx needs CuPy's compiler.*SciPy"):
-                import cupyx.scipy
-
-        def test_child():
-            code = "from cupy.random import rand; print(type(rand(2)).__module__)"
-            assert subprocess.check_output([sys.executable, "-c", code]) == b"devarray.cupy\\n"
-
-        def test_checks_apply():
-            array = cp.zeros(1, "i4")
-            runtime.memset(array.data.ptr, 0, 8)
-    """
-    result = run_pytest(source, "--devarray-as-cupy", "-rfE", *workers)
-    result.assert_outcomes(passed=2, failed=1)
-    result.stdout.fnmatch_lines(["devarray: *standing in for cupy", "*allocated at*cp.zeros*"])
-
-
-def test_as_cupy_leaves_no_trace_and_refuses_to_come_second(pytester):
-    pytester.makepyfile("import cupy.cuda\ndef test_it(): pass")
-    script = """
-        import contextlib, importlib.util, os, sys, types, pytest, devarray.cupy
-        state = lambda: (os.environ.get("PYTHONPATH"), importlib.util.find_spec("cupy"))
-        before = state()
-        options = ["--devarray-as-cupy", "-Wignore"]
-        assert pytest.main(options) == 0
-        assert state() == before and "cupy.cuda" not in sys.modules
-        sys.modules["cupy"] = types.ModuleType("cupy")
-        with contextlib.redirect_stderr(sys.stdout):
-            assert pytest.main(options) == pytest.ExitCode.USAGE_ERROR
-    """
-    assert "the real CuPy is already imported" in run_python(script, imports=False)
-
-
 def test_a_hold_that_times_out_only_warns_even_if_warnings_are_errors(run_pytest):
     source = """
         def test_waits(cuda_stream):
@@ -413,3 +203,32 @@ def test_any_layout_has_guards_at_its_edges(cuda_any_layout, side, cuda_stream):
 
 def test_any_protocol_takes_a_readonly_input(cuda_any_protocol):
     assert_array_equal(cuda_any_protocol(np.arange(3), readonly=True), [0, 1, 2])
+
+
+@pytest.mark.parametrize("source", ["--devarray-checks", "devarray_checks"])
+def test_a_bad_check_level_stops_the_run(run_pytest, source):
+    result = run_pytest("", f"{source}=loud" if source[0] == "-" else f"-o{source}=loud")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines([f"*{source} is 'loud'; set it to *strict*"])
+
+
+def test_the_option_overrides_the_variable_which_overrides_the_key(run_pytest, monkeypatch):
+    monkeypatch.setenv("DEVARRAY_CHECKS", "Off")
+    run_pytest("", "-odevarray_checks=on").stdout.fnmatch_lines(["devarray: *checks off"])
+    run_pytest("", "--devarray-checks", "On").stdout.fnmatch_lines(["devarray: *checks on"])
+
+
+@pytest.mark.parametrize("way", ["conftest", "main"])
+def test_options_apply_however_the_plugin_is_loaded(pytester, monkeypatch, way):
+    monkeypatch.delenv("PYTEST_PLUGINS")
+    pytester.makeini("[pytest]\naddopts = --devarray-checks=off")
+    pytester.makepyfile("import os\ndef test_it(): assert os.environ['DEVARRAY_CHECKS'] == 'off'")
+    if way == "conftest":
+        pytester.makeconftest("pytest_plugins = ['devarray.pytest_plugin']")
+    plugins = ["devarray.pytest_plugin"] * (way == "main")
+    pytester.runpython_c(f"import pytest; pytest.main([], {plugins})").assert_outcomes(passed=1)
+
+
+def test_a_skip_is_placed_at_the_test(run_pytest, no_gpu):
+    result = run_pytest(NEEDS_A_GPU, "-rs")
+    result.stdout.fnmatch_lines(["SKIPPED * test_inner.py:?: devarray: no GPU*"] * 2)

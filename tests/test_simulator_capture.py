@@ -98,6 +98,18 @@ def test_a_missing_edge_lets_the_consumer_go_first(address, streams):
     assert peek(address, 2, main) == b"\1\0"
 
 
+def test_a_launch_follows_the_graphs_previous_one(address, streams):
+    main, side, _ = streams
+    memset(address, 1, 1, main)
+    begin(main)
+    memcpy(address + 2, address + 1, 1, main)
+    memcpy(address + 1, address, 1, main)
+    instance = executable(main)
+    for stream in (main, side):
+        ok(cu.cuGraphLaunch(instance, stream.handle))
+    assert peek(address, 3, side) == b"\1\1\1"
+
+
 def test_a_captured_upload_reads_its_source_at_the_launch(address, streams):
     main, source = streams[0], np.ones(1, "u1")
     begin(main)

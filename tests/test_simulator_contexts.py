@@ -26,15 +26,17 @@ def green(cuda_device):
     return cuda_device.create_context(ContextOptions(resources=groups[:1]))
 
 
-def test_a_created_context_has_its_own_default_stream_and_waits(address, cuda_stream):
-    primary = ok(cu.cuCtxGetCurrent())
+def test_a_created_context_has_its_own_default_stream_and_waits(address, cuda_stream_factory):
+    primary, blocking = ok(cu.cuCtxGetCurrent()), cuda_stream_factory(nonblocking=False)
+    memset(address, 9, 1, blocking)
     memset(address, 1, 1, LEGACY_DEFAULT_STREAM)
     event = ok(cu.cuEventCreate(0))
     ok(cu.cuEventRecord(event, 1))
     context = new_context()
     try:
         assert int(ok(cu.cuStreamGetCtx(1))) == int(context) != int(primary)
-        assert int(ok(cu.cuStreamGetCtx(cuda_stream.handle))) == int(primary)
+        assert int(ok(cu.cuStreamGetCtx(blocking.handle))) == int(primary)
+        assert ok(cu.cuCtxGetId(context)) != ok(cu.cuCtxGetId(primary))
         ok(cu.cuCtxSynchronize())
         assert peek(address, 1, LEGACY_DEFAULT_STREAM) == b"\0"
         assert status(cu.cuEventRecord(event, 1)) == "INVALID_HANDLE"
@@ -58,6 +60,19 @@ def test_destroying_a_context_destroys_what_it_owns_but_not_pool_memory():
     outcome = status(cu.cuCtxSynchronize())
     ok(cu.cuCtxPopCurrent())
     assert outcome == "CONTEXT_IS_DESTROYED"
+
+
+def test_a_primary_context_is_active_from_its_first_use_until_a_reset():
+    script = """
+        from simulator_support import status
+        ok(cu.cuInit(0))
+        Device(1).set_current()
+        plain = ok(cu.cuMemAlloc(8))
+        print(*(ok(cu.cuDevicePrimaryCtxGetState(device)) for device in (0, 1)))
+        ok(cu.cuDevicePrimaryCtxReset(1))
+        print(ok(cu.cuDevicePrimaryCtxGetState(1)), status(cu.cuMemFree(plain)))
+    """
+    assert run_python(script) == "0 1\n0 INVALID_VALUE\n"
 
 
 @pytest.mark.skipif(cu.CUDA_VERSION >= 13000, reason="later bindings have one cuCtxCreate")

@@ -101,18 +101,20 @@ def test_peer_access_covers_neither_pools_nor_mapped_pages(cuda_stream, cuda_str
         ("free pinned", True),
         ("unregister", True),
         ("large upload", True),
+        ("blocking upload", True),
         ("small upload", False),
         ("allocate", False),
         ("free pooled", False),
         ("unmap and map", False),
     ],
 )
-def test_which_calls_wait_for_earlier_work(name, waits, cuda_stream):
-    host, flag, stream = np.ones(32 << 20, "u1"), ok(cu.cuMemAllocHost(1)), cuda_stream.handle
+def test_which_calls_wait_for_earlier_work(name, waits, cuda_stream_factory):
+    busy = cuda_stream_factory(nonblocking=name != "blocking upload")
+    host, flag, stream = np.ones(32 << 20, "u1"), ok(cu.cuMemAllocHost(1)), busy.handle
     source = host.ctypes.data
     with allocated(host.size) as target, mapped_pages(1) as page:
         host_bytes(flag, 1)[0] = 0
-        memset(flag, 1, 1, cuda_stream)
+        memset(flag, 1, 1, busy)
         match name:
             case "free":
                 ok(cu.cuMemFree(ok(cu.cuMemAlloc(8))))
@@ -123,6 +125,8 @@ def test_which_calls_wait_for_earlier_work(name, waits, cuda_stream):
                 ok(cu.cuMemHostUnregister(source))
             case "large upload" | "small upload":
                 ok(cu.cuMemcpyHtoDAsync(target, source, host.size if waits else 8, stream))
+            case "blocking upload":
+                ok(cu.cuMemcpyHtoD(target, source, 8))
             case "allocate":
                 ok(cu.cuMemFreeAsync(ok(cu.cuMemAlloc(8)), stream))
             case "free pooled":

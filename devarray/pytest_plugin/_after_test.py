@@ -1,95 +1,202 @@
-"""Blame damaged memory and pending CUDA errors on the test that caused them."""
+"""Blame damaged memory and CUDA errors on the test that caused them, and clear up after it."""
 
+import gc
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from devarray import _runner
-from devarray._errors import CudaError, HoldTimeoutWarning, MemoryCheckError
-from devarray.pytest_plugin._options import RUN
+from devarray import MemoryCheckError, _runner
+from devarray._errors import CudaError, HoldTimeoutWarning
+from devarray.pytest_plugin import _faults, _summary, _xdist
+from devarray.pytest_plugin._gpu import Unmet
+from devarray.pytest_plugin._run import RUN, forget_attributes
+from devarray.pytest_plugin._unread import Unread, chain
 
-Hook = Generator[None, Any, Any]
+if TYPE_CHECKING:
+    from cuda.core import Stream
 
-
-def _find_problem(item: pytest.Item, *, everything: bool = False) -> Exception | None:
-    run = item.config.stash[RUN]
-    if run.broken_by:
-        return None
-    try:
-        return _runner.collect(everything=everything)
-    except CudaError as error:
-        if _runner.fatal_error():
-            run.broken_by = item.nodeid
-        return CudaError(f"the test left a CUDA error pending: {error}")
+Wrapper = Generator[None, Any, Any]
 
 
-def _checked(item: pytest.Item, phase: str) -> Hook:
-    __tracebackhide__ = True
-    report_thread_error = threading.excepthook
-    from_threads: list[Exception] = []
-
-    def keep_memory_errors(info: threading.ExceptHookArgs) -> None:
-        if isinstance(info.exc_value, MemoryCheckError):  # pytest would only warn
-            from_threads.append(info.exc_value)
-        else:
-            report_thread_error(info)
-
-    threading.excepthook = keep_memory_errors
-    try:
-        result = yield
-    except (KeyboardInterrupt, pytest.exit.Exception):
-        raise
-    except BaseException as outcome:
-        # Check all the same, or the next test would be blamed.
-        if problem := _find_problem(item):
-            if isinstance(outcome, pytest.skip.Exception):
-                raise problem from None
-            item.add_report_section(phase, "devarray", f"{type(problem).__name__}: {problem}")
-        raise
-    finally:
-        threading.excepthook = report_thread_error
-    if problem := _find_problem(item) or next(iter(from_threads), None):
-        raise problem
-    return result
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(AfterTest(config))
+    config.add_cleanup(lambda: _runner.listen(None))
 
 
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_runtest_setup(item: pytest.Item) -> Hook:
-    __tracebackhide__ = True
-    _runner.attribute_to(item.nodeid)
-    # A correct test must pass under `-W error` too, unless a filter names this very warning.
-    if all(rule[2] is not HoldTimeoutWarning for rule in warnings.filters):
-        warnings.simplefilter("always", HoldTimeoutWarning)
-    return (yield)
+class AfterTest:
+    def __init__(self, config: pytest.Config) -> None:
+        self.run = config.stash[RUN]
+        self.unread = Unread()
+        self.problem: Exception | None = None  # found after a phase, and not yet in a report
+        self.ruined_now = False  # and that problem is the ruin of the context
+        self.unsuccessful: tuple[str, object] | None = None  # the test, and its `self`
+        self.fallbacks = _runner.strict_fallbacks()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Wrapper:
+        __tracebackhide__ = True
+        _runner.attribute_to(item.nodeid)
+        _runner.listen(self.unread.hear)
+        self.unread.under_unittest = hasattr(getattr(item, "cls", None), "addCleanup")
+        # A correct test must pass under `-W error` too, unless a filter names this very warning.
+        if all(rule[2] is not HoldTimeoutWarning for rule in warnings.filters):
+            warnings.simplefilter("always", HoldTimeoutWarning)
+        try:
+            return (yield)
+        except (Exception, pytest.fail.Exception, pytest.skip.Exception) as outcome:
+            self._check(item, outcome)
+            raise
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef) -> Wrapper:
+        __tracebackhide__ = True
+        if fixturedef.scope == "function":
+            return (yield)
+        test = _runner.attribute_to(None)
+        try:
+            return (yield)
+        finally:
+            _runner.attribute_to(test)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Wrapper:
+        __tracebackhide__ = True
+        return (yield from self._checked(item, last=False, everything=False))
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Wrapper:
+        __tracebackhide__ = True
+        try:
+            return (yield from self._checked(item, last=True, everything=nextitem is None))
+        finally:
+            _runner.attribute_to(None)
+            while self.run.streams:
+                self.run.streams.pop().close()
+
+    def _checked(self, item: pytest.Item, *, last: bool, everything: bool) -> Wrapper:
+        __tracebackhide__ = True
+        report_thread_error = threading.excepthook
+
+        def skip_memory_errors(info: threading.ExceptHookArgs) -> None:
+            if not isinstance(info.exc_value, MemoryCheckError):  # those fail the test instead
+                report_thread_error(info)
+
+        threading.excepthook = skip_memory_errors
+        try:
+            result = yield
+        except (KeyboardInterrupt, pytest.exit.Exception):
+            raise
+        except BaseException as outcome:
+            self._check(item, outcome, last, everything)  # or the next test would be blamed
+            raise
+        finally:
+            threading.excepthook = report_thread_error
+        self._check(item, None, last, everything)
+        if self.problem:
+            raise self.problem
+        return result
+
+    def _check(
+        self,
+        item: pytest.Item,
+        outcome: BaseException | None,
+        last: bool = False,
+        everything: bool = False,
+    ) -> None:
+        problem = None
+        if not self.run.ruined_by:
+            if last or outcome is not None:
+                _end_captures(self.run.streams, outcome)
+            problem = self._collect(item, everything)
+        self.problem = _joined(problem, self.unread.take(last=False))
+
+    def _collect(self, item: pytest.Item, everything: bool) -> Exception | None:
+        try:
+            return _runner.collect(everything=everything)
+        except Exception as error:
+            if not (fatal := _runner.fatal_error()):
+                error.add_note("Raised when devarray waited for the GPU after this test.")
+                return error
+        self.run.ruined_by, self.ruined_now = item.nodeid, True
+        _xdist.retire_worker(item.session)
+        if hasattr(item, "execution_count"):  # pytest-rerunfailures: no attempt can pass now
+            item.add_marker(pytest.mark.flaky(reruns=0, condition=False), append=False)
+        return CudaError(_faults.explain(fatal, item))
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo) -> Wrapper:
+        report: pytest.TestReport = yield
+        problem, self.problem = self.problem, None
+        # Not always the phase's own exception: pytest puts unittest's outcome in its place.
+        shown = call.excinfo.value if call.excinfo else None
+        if shown is not None:
+            self.unsuccessful = item.nodeid, getattr(item, "instance", None)
+            self.unread.forget(shown)
+        if report.skipped:  # in an `except` or `finally` clause, perhaps
+            problem = _joined(
+                problem, [str(e) for e in chain(shown) if type(e) is MemoryCheckError]
+            )
+        if call.when == "teardown":
+            problem = _joined(problem, self.unread.take(last=True))
+            before, self.fallbacks = self.fallbacks, _runner.strict_fallbacks()
+            _summary.count_fallbacks(report, self.fallbacks - before)
+        if problem:
+            if problem is not shown:
+                _add_failure(report, _text(problem))
+            _summary.mark(report, _text(problem), ruined=self.ruined_now)
+            self.ruined_now = False
+        elif isinstance(shown, Unmet):
+            path, line, _ = item.reportinfo()
+            report.longrepr = (str(path), (line or 0) + 1, f"Skipped: {shown.msg}")
+        elif report.failed and (guilty := self.run.ruined_by):
+            if guilty == item.nodeid and call.when == "teardown":  # it has failed once already
+                report.outcome, report.longrepr, call.excinfo = "passed", None, None
+            elif (note := _faults.aftermath(guilty)) != str(shown):
+                _add_failure(report, note)
+        return report
+
+    def pytest_runtest_logfinish(self) -> None:
+        """Free the arrays of a test that raised, before the next needs the memory."""
+        if self.unsuccessful is None:
+            return
+        (test, instance), self.unsuccessful = self.unsuccessful, None
+        if not self.run.ruined_by and _runner.survivors(test):
+            forget_attributes(instance)
+            for name in ("last_exc", "last_type", "last_value", "last_traceback"):
+                vars(sys).pop(name, None)
+            gc.collect()
+            _runner.release_memory()
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_fixture_setup(fixturedef: pytest.FixtureDef) -> Hook:
-    __tracebackhide__ = True
-    if fixturedef.scope == "function":
-        return (yield)
-    test = _runner.attribute_to(None)
-    try:
-        return (yield)
-    finally:
-        _runner.attribute_to(test)
+def _end_captures(streams: "list[Stream]", outcome: BaseException | None) -> None:
+    """End the captures on our streams, and on those that `outcome` left in local variables."""
+    if not (core := sys.modules.get("cuda.core")):
+        return
+    for frame, _ in traceback.walk_tb(outcome.__traceback__ if outcome else None):
+        values = list(frame.f_locals.values())
+        streams = streams + [value for value in values if type(value) is core.Stream]
+    _runner.end_captures(*streams)
 
 
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_runtest_call(item: pytest.Item) -> Hook:
-    __tracebackhide__ = True
-    return (yield from _checked(item, "call"))
+def _text(problem: Exception) -> str:
+    return "\n".join([f"{type(problem).__name__}: {problem}", *getattr(problem, "__notes__", ())])
 
 
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> Hook:
-    __tracebackhide__ = True
-    _runner.attribute_to(None)
-    result = yield from _checked(item, "teardown")
-    if nextitem is None and (problem := _find_problem(item, everything=True)):
-        problem.add_note("Found at the end of the run; any test with the pointer may have done it.")
-        raise problem
-    return result
+def _joined(problem: Exception | None, findings: list[str]) -> Exception | None:
+    if not findings:
+        return problem
+    return MemoryCheckError("\n".join([*findings, _text(problem)] if problem else findings))
+
+
+def _add_failure(report: pytest.TestReport, text: str) -> None:
+    if not report.failed:
+        report.outcome, report.longrepr = "failed", text
+    elif add_section := getattr(report.longrepr, "addsection", None):
+        add_section("devarray", text)
+    else:
+        report.longrepr = f"{report.longrepr}\n\n{text}"

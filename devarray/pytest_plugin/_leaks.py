@@ -1,15 +1,22 @@
-"""--devarray-leaks: fail a test whose arrays outlive it."""
+"""--devarray-leaks: fail a test whose arrays outlive it.
 
+What has leaked shows only once the fixtures are gone, when the test has already been reported as
+passed. So the reports of a test that still has arrays are held back until then.
+"""
+
+import builtins
 import gc
 import types
+from collections.abc import Generator
+from typing import Any
 
 import pytest
-from _pytest.runner import runtestprotocol
 
 from devarray import _runner
-from devarray.pytest_plugin._options import RUN
+from devarray.pytest_plugin._run import RUN, forget_attributes
 
-_WIDER_FIXTURES = pytest.StashKey[set[pytest.FixtureDef]]()
+Wrapper = Generator[None, Any, Any]
+
 # Everything can be reached through these, so a fixture does not own what lies beyond them.
 _SHARED = (
     types.ModuleType, types.FrameType, type, pytest.Config, pytest.FixtureRequest, pytest.Item,
@@ -17,42 +24,89 @@ _SHARED = (
 )  # fmt: skip
 
 
-def pytest_fixture_setup(fixturedef: pytest.FixtureDef, request: pytest.FixtureRequest) -> None:
-    if fixturedef.scope != "function":
-        request.config.stash.setdefault(_WIDER_FIXTURES, set()).add(fixturedef)
+class _HeldBack(Exception):
+    """Passes from one wrapper to the next, so that no other plugin gets the report yet."""
 
 
-def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-    """Hold the reports back: what has leaked shows only once the fixtures are gone."""
-    if not item.config.stash[RUN].leaks:
-        return None
-    item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-    reports = runtestprotocol(item, log=False, nextitem=nextitem)
-    if all(report.passed for report in reports) and (leaks := _leaks(item)):
-        for report in reports:
-            if report.when == "call":
-                report.outcome, report.longrepr = "failed", leaks
-    for report in reports:
-        item.ihook.pytest_runtest_logreport(report=report)
-    item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
-    return True
+class LeakCheck:
+    def __init__(self, config: pytest.Config) -> None:
+        self.run = config.stash[RUN]
+        self.wider_fixtures: dict[pytest.FixtureDef, object] = {}
+        self.item: pytest.Item | None = None  # while reports may be held back
+        self.instance: object = None
+        self.held: list[pytest.TestReport] = []
+        self.passing = True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef) -> Wrapper:
+        __tracebackhide__ = True
+        value = yield
+        if fixturedef.scope != "function":
+            self.wider_fixtures[fixturedef] = value
+        return value
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef) -> None:
+        self.wider_fixtures.pop(fixturedef, None)
+
+    def pytest_runtest_call(self, item: pytest.Item) -> None:
+        self.item, self.instance, self.passing = item, getattr(item, "instance", None), True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_logreport")
+    def pytest_1_hold_back(self, report: pytest.TestReport) -> Wrapper:
+        if self.item:
+            self.passing &= report.passed
+            is_verdict = report.when == "call" and type(report) is pytest.TestReport  # no subtest
+            if self.held or (is_verdict and self.passing and self._survivors(self.item)):
+                self.held.append(report)
+                raise _HeldBack
+        return (yield)
+
+    # Hooks are registered in alphabetical order, and a later one wraps an earlier one.
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_logreport")
+    def pytest_2_carry_on(self) -> Wrapper:
+        try:
+            return (yield)
+        except _HeldBack:
+            return []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logfinish(self) -> None:
+        if self.item and self.held and self.passing and (leaks := self._leaks(self.item)):
+            self.held[0].outcome, self.held[0].longrepr = "failed", leaks
+            vars(self.held[0]).pop("wasxfail", None)
+        self._send_reports()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self) -> Wrapper:
+        try:
+            return (yield)
+        finally:
+            self._send_reports()  # if the test was interrupted
+
+    def _send_reports(self) -> None:
+        item, held = self.item, self.held
+        self.item, self.instance, self.held = None, None, []
+        if item:
+            for report in held:
+                item.ihook.pytest_runtest_logreport(report=report)
+
+    def _survivors(self, item: pytest.Item) -> dict[int, str]:
+        return {} if self.run.ruined_by else _runner.survivors(item.nodeid)
+
+    def _leaks(self, item: pytest.Item) -> str:
+        forget_attributes(self.instance)
+        if not self._survivors(item):
+            return ""
+        gc.collect()
+        if not (survivors := self._survivors(item)):
+            return ""
+        # A factory may cache what a test asked it for, and `_` is a doctest's last value.
+        kept = _reachable([*self.wider_fixtures.values(), vars(builtins).get("_")])
+        return "\n".join(report for key, report in survivors.items() if key not in kept)
 
 
-def _leaks(item: pytest.Item) -> str:
-    # pytest keeps the `self` of a test method for the whole run.
-    getattr(getattr(item, "_instance", None), "__dict__", {}).clear()
-    if item.config.stash[RUN].broken_by or not _runner.survivors(item.nodeid):
-        return ""
-    gc.collect()
-    survivors = _runner.survivors(item.nodeid)
-    kept = _owned_by_wider_fixtures(item.config) if survivors else {}
-    return "\n".join(report for key, report in survivors.items() if key not in kept)
-
-
-def _owned_by_wider_fixtures(config: pytest.Config) -> dict[int, object]:
-    """By id, all that their values refer to: a factory may cache what a test asked it for."""
-    fixtures = config.stash.get(_WIDER_FIXTURES, set())
-    pending = [fixture.cached_result[0] for fixture in fixtures if fixture.cached_result]
+def _reachable(pending: list[object]) -> dict[int, object]:
+    """By id, all that these values refer to."""
     seen: dict[int, object] = {}
     while pending:
         value = pending.pop()

@@ -1,112 +1,99 @@
 """Options, and the changes to the process that they make for the length of a run."""
 
+import argparse
 import functools
 import os
-import sys
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING
+import shlex
 
 import pytest
 
 import devarray
 from devarray import _runner
+from devarray.pytest_plugin._run import RUN, Run, simulated_devices
 
-if TYPE_CHECKING:
-    from cuda.core import Device
-
-_SHIM = str(Path(__file__).with_name("shim"))
 _FLAGS = {
     "require_gpu": "fail, instead of skipping, tests that need a GPU when there is none",
     "simulate": "run on the simulated CUDA driver",
     "leaks": "fail tests whose arrays outlive them",
     "as_cupy": "make `import cupy` give devarray.cupy",
+    "allocator": "check the memory that libraries allocate through cuda.core or CuPy",
+    "spread": "give each pytest-xdist worker a different first GPU",
 }
-_CHECKS = "guards and poison: on (default), or off for compute-sanitizer"
+_CHECKS = "on (default), strict, strict-start, or off for compute-sanitizer"
 
 
-@dataclass
-class Run:
-    require_gpu: bool
-    simulate: bool
-    leaks: bool
-    as_cupy: bool
-    device: "Device | None" = None
-    broken_by: str | None = None  # the test that left a CUDA error which does not clear
-
-
-RUN = pytest.StashKey[Run]()
-
-
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     group = parser.getgroup("devarray")
     for name, text in _FLAGS.items():
         group.addoption(f"--devarray-{name.replace('_', '-')}", action="store_true", help=text)
         parser.addini(f"devarray_{name}", text, type="bool", default=False)
-    group.addoption("--devarray-checks", choices=("on", "off"), help=_CHECKS)
+    group.addoption("--devarray-checks", metavar="LEVEL", help=_CHECKS)
     parser.addini("devarray_checks", _CHECKS, default="")
+
+    # Start at once, because the next plugin to load may import CuPy or call CUDA.
+    config = pluginmanager.get_plugin("pytestconfig")
+    # A plugin passed to pytest.main() loads before the ini file is read.
+    if config is not None and hasattr(config, "known_args_namespace"):
+        arguments = [
+            *config.getini("addopts"),
+            *shlex.split(os.environ.get("PYTEST_ADDOPTS", "")),
+            *config.invocation_params.args,
+        ]
+        _start(config, parser.parse_known_args(arguments))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    _start(early_config, early_config.known_args_namespace)
+    if RUN not in early_config.stash:
+        _start(early_config, early_config.known_args_namespace)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if RUN not in config.stash:  # loaded by a conftest.py, too late for the hook above
-        _start(config, config.option)
-    if config.stash[RUN].require_gpu and simulated_devices():
+    run = config.stash[RUN]
+    if run.require_gpu and simulated_devices():
         raise pytest.UsageError(
             "--devarray-require-gpu asks for a real GPU, but the simulator is on; "
             "remove --devarray-simulate and unset DEVARRAY_SIMULATE"
         )
+    if run.leaks:
+        from devarray.pytest_plugin._leaks import LeakCheck
+
+        config.pluginmanager.register(LeakCheck(config))
 
 
-def _start(config: pytest.Config, options: object) -> None:
-    run = config.stash[RUN] = Run(
-        **{
-            name: getattr(options, f"devarray_{name}") or config.getini(f"devarray_{name}")
-            for name in _FLAGS
-        }
-    )
+def _start(config: pytest.Config, options: argparse.Namespace) -> None:
     # Settings go into the environment too, for the processes that tests start.
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
-    checks = getattr(options, "devarray_checks", None) or os.environ.get("DEVARRAY_CHECKS")
     try:
-        if checks := checks or config.getini("devarray_checks"):
+        flags = {name: f"devarray_{name}" for name in _FLAGS}
+        run = config.stash[RUN] = Run(
+            **{name: getattr(options, key) or config.getini(key) for name, key in flags.items()}
+        )
+        if level := _check_level(config, options):
             config.add_cleanup(functools.partial(_runner.set_checks, _runner.checks()))
-            _runner.set_checks(_runner.parse_checks(checks, "devarray_checks"))
-            patch.setenv("DEVARRAY_CHECKS", checks)
+            _runner.set_checks(level)
+            patch.setenv("DEVARRAY_CHECKS", level)
         if run.simulate and not simulated_devices():
             devarray.simulator.install()
             patch.setenv("DEVARRAY_SIMULATE", "1")
     except (RuntimeError, ValueError) as error:
         raise pytest.UsageError(f"devarray: {error}") from None
     if run.as_cupy:
-        _stand_in_for_cupy(config, patch)
+        from devarray.pytest_plugin._as_cupy import stand_in_for_cupy
+
+        stand_in_for_cupy(config, patch)
 
 
-def _stand_in_for_cupy(config: pytest.Config, patch: pytest.MonkeyPatch) -> None:
-    present = sys.modules.get("cupy")
-    if present and present.__name__ != "devarray.cupy":
-        raise pytest.UsageError(
-            "--devarray-as-cupy: the real CuPy is already imported, probably by another plugin; "
-            "disable that plugin with `-p no:NAME`, or uninstall CuPy"
-        )
-    patch.setattr(sys, "path", [_SHIM, *sys.path])
-    patch.setenv("PYTHONPATH", _SHIM, prepend=os.pathsep if os.environ.get("PYTHONPATH") else None)
-
-    def forget() -> None:
-        for name in [name for name in sys.modules if name.partition(".")[0] == "cupy"]:
-            del sys.modules[name]
-
-    if not present:
-        config.add_cleanup(forget)
-
-
-def simulated_devices() -> int:
-    return devarray.simulator.installed_devices() if "devarray.simulator" in sys.modules else 0
+def _check_level(config: pytest.Config, options: argparse.Namespace) -> str | None:
+    for source, text in (
+        ("--devarray-checks", options.devarray_checks),
+        ("DEVARRAY_CHECKS", os.environ.get("DEVARRAY_CHECKS") or None),
+        ("devarray_checks", config.getini("devarray_checks") or None),
+    ):
+        if text is not None:
+            return _runner.parse_checks(text, source)
+    return None
 
 
 def pytest_report_header(config: pytest.Config) -> str:
@@ -117,5 +104,7 @@ def pytest_report_header(config: pytest.Config) -> str:
         run.require_gpu and "GPU required",
         run.leaks and "leaks fail",
         run.as_cupy and "standing in for cupy",
+        run.allocator and "checking libraries' allocations",
+        run.spread and "workers spread over GPUs",
     ]
     return f"devarray: {', '.join(note for note in notes if note)}"

@@ -50,7 +50,7 @@ class Driver:
         self.thread = _Thread()
         self.traces: list[Trace] = []
         self.null_stream = LEGACY_STREAM
-        # cuInit sets these three.
+        # cuInit sets the next three.
         self.init_refusal: Status | None = None
         self.devices: list[Device] = []
         self.primaries: list[Context] = []

@@ -54,8 +54,8 @@ class Graph:
         return Graph(list(self.nodes), list(self.held))
 
     def destroy(self) -> None:
-        for thing in self.held:
-            thing.drop()
+        while self.held:
+            self.held.pop().drop()
 
 
 class Executable:

@@ -112,7 +112,6 @@ class Device:
         self.free = dict.fromkeys(Kind, capacity)
         self.pools: list[Pool] = []
         self.default_pools = {kind: Pool(self, kind) for kind in Kind}
-        self.current_pools = dict(self.default_pools)
 
     def allocate(self, size: int, kind: Kind, owner: "Context | Pool | None") -> Region:
         capacity = _rounded(size)

@@ -94,11 +94,6 @@ def cuCtxGetId(d: Driver, context: int, out: int) -> None:
     put64(out, d.context(context).id)
 
 
-def cuCtxGetApiVersion(d: Driver, context: int, out: int) -> None:
-    d.context(context)
-    put32(out, 3020)
-
-
 def cuCtxSynchronize(d: Driver) -> None:
     cuCtxSynchronize_v2(d, 0)
 

@@ -92,13 +92,6 @@ cuMemcpyDtoH, cuMemcpyDtoHAsync = _linear(HOST, DEVICE)
 cuMemcpyDtoD, cuMemcpyDtoDAsync = _linear(DEVICE, DEVICE)
 
 
-def cuMemcpyPeerAsync(
-    d: Driver, to: int, to_context: int, source: int, source_context: int, size: int, stream: int
-) -> None:
-    d.context(to_context), d.context(source_context)
-    cuMemcpyDtoDAsync(d, to, source, size, stream)
-
-
 def _pitched_side(d: Driver, fields: tuple[int, ...], shape: Shape) -> Operand:
     x, y, z, _, kind, host, device, _, _, pitch, slice_height = fields
     depth, height, width = shape
@@ -108,42 +101,24 @@ def _pitched_side(d: Driver, fields: tuple[int, ...], shape: Shape) -> Operand:
     return Operand(d, address, shape, (slice_height * pitch, pitch), may_be_pageable=kind != DEVICE)
 
 
-def _pitched(
-    d: Driver, sides: list[tuple[int, ...]], shape: Shape, stream: int, blocking: bool
-) -> None:
+def _pitched(d: Driver, sides: list[tuple[int, ...]], shape: Shape, stream: int) -> None:
     if all(shape):
         source, target = (_pitched_side(d, fields, shape) for fields in sides)
-        _copy(d, target, source, stream, blocking=blocking)
+        _copy(d, target, source, stream, blocking=False)
         for trace in d.traces:
             trace.rows += shape[0] * shape[1]
 
 
-def _copy_2d(d: Driver, parameters: int, stream: int, *, blocking: bool) -> None:
+def cuMemcpy2DAsync(d: Driver, parameters: int, stream: int) -> None:
     sides: list[tuple[int, ...]] = []
     for offset in (0, _SIDE_2D.size):
         x, y, kind, host, device, array, pitch = unpack(_SIDE_2D, parameters + offset)
         sides.append((x, y, 0, 0, kind, host, device, array, 0, pitch, 0))
     width, height = unpack(struct.Struct("NN"), parameters + 2 * _SIDE_2D.size)
-    _pitched(d, sides, (1, height, width), stream, blocking)
-
-
-def _copy_3d(d: Driver, parameters: int, stream: int, *, blocking: bool) -> None:
-    sides = [unpack(_SIDE_3D, parameters + offset) for offset in (0, _SIDE_3D.size)]
-    width, height, depth = unpack(struct.Struct("NNN"), parameters + 2 * _SIDE_3D.size)
-    _pitched(d, sides, (depth, height, width), stream, blocking)
-
-
-def cuMemcpy2D(d: Driver, parameters: int) -> None:
-    _copy_2d(d, parameters, 0, blocking=True)
-
-
-def cuMemcpy2DAsync(d: Driver, parameters: int, stream: int) -> None:
-    _copy_2d(d, parameters, stream, blocking=False)
-
-
-def cuMemcpy3D(d: Driver, parameters: int) -> None:
-    _copy_3d(d, parameters, 0, blocking=True)
+    _pitched(d, sides, (1, height, width), stream)
 
 
 def cuMemcpy3DAsync(d: Driver, parameters: int, stream: int) -> None:
-    _copy_3d(d, parameters, stream, blocking=False)
+    sides = [unpack(_SIDE_3D, parameters + offset) for offset in (0, _SIDE_3D.size)]
+    width, height, depth = unpack(struct.Struct("NNN"), parameters + 2 * _SIDE_3D.size)
+    _pitched(d, sides, (depth, height, width), stream)

@@ -46,19 +46,10 @@ def cuDeviceGet(d: Driver, out: int, device: Int) -> None:
     put32(out, d.device(device).ordinal)
 
 
-def _put_text(out: int, length: int, text: str) -> None:
-    require(length)
-    data = text.encode()[: length - 1] + b"\0"
-    ctypes.memmove(out, data, len(data))
-
-
 def cuDeviceGetName(d: Driver, out: int, length: Int, device: Int) -> None:
-    _put_text(out, length, f"Simulated GPU {d.device(device).index}")
-
-
-def cuDeviceGetPCIBusId(d: Driver, out: int, length: Int, device: Int) -> None:
-    bus = _model.attribute("PCI_BUS_ID", d.device(device).index)
-    _put_text(out, length, f"0000:{bus:02X}:00.0")
+    require(length)
+    name = f"Simulated GPU {d.device(device).index}".encode()[: length - 1] + b"\0"
+    ctypes.memmove(out, name, len(name))
 
 
 def cuDeviceGetUuid(d: Driver, out: int, device: Int) -> None:

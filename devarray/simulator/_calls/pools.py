@@ -35,27 +35,16 @@ def _placement(d: Driver, allocation_type: int, location: int) -> tuple[Device, 
 
 
 def cuDeviceGetMemPool(d: Driver, out: int, device: Int) -> None:
-    put64(out, d.handle(d.device(device).current_pools[Kind.DEVICE]))
-
-
-def cuDeviceSetMemPool(d: Driver, device: Int, handle: int) -> None:
-    pool = d.lookup(handle, Pool)
-    require(pool.device is d.device(device) and pool.kind is Kind.DEVICE)
-    pool.device.current_pools[Kind.DEVICE] = pool
-
-
-def cuDeviceGetDefaultMemPool(d: Driver, out: int, device: Int) -> None:
     put64(out, d.handle(d.device(device).default_pools[Kind.DEVICE]))
 
 
 def cuMemGetMemPool(d: Driver, out: int, location: int, allocation_type: Int) -> None:
     device, kind = _placement(d, allocation_type, location)
-    put64(out, d.handle(device.current_pools[kind]))
-
-
-def cuMemGetDefaultMemPool(d: Driver, out: int, location: int, allocation_type: Int) -> None:
-    device, kind = _placement(d, allocation_type, location)
     put64(out, d.handle(device.default_pools[kind]))
+
+
+cuDeviceGetDefaultMemPool = cuDeviceGetMemPool
+cuMemGetDefaultMemPool = cuMemGetMemPool
 
 
 def cuMemPoolCreate(d: Driver, out: int, properties: int) -> None:
@@ -64,10 +53,7 @@ def cuMemPoolCreate(d: Driver, out: int, properties: int) -> None:
 
 def cuMemPoolDestroy(d: Driver, handle: int) -> None:
     pool = d.lookup(handle, Pool)
-    device = pool.device
-    require(pool is not device.default_pools[pool.kind])
-    if device.current_pools[pool.kind] is pool:
-        device.current_pools[pool.kind] = device.default_pools[pool.kind]
+    require(pool is not pool.device.default_pools[pool.kind])
     d.forget(pool).trim(0)
 
 
@@ -124,7 +110,7 @@ def cuMemAllocFromPoolAsync(d: Driver, out: int, size: int, pool_handle: int, ha
 
 
 def cuMemAllocAsync(d: Driver, out: int, size: int, stream: int) -> None:
-    pool = d.devices[d.stream(stream).context.ordinal].current_pools[Kind.DEVICE]
+    pool = d.devices[d.stream(stream).context.ordinal].default_pools[Kind.DEVICE]
     cuMemAllocFromPoolAsync(d, out, size, d.handle(pool), stream)
 
 

@@ -1,0 +1,111 @@
+"""--devarray-as-cupy wins, or stops the run."""
+
+import os
+
+import pytest
+from plugin_support import XDIST
+from support import run_python
+
+LIBRARY = """
+    try:
+        import cupy
+        DEVICES = cupy.cuda.runtime.getDeviceCount()
+    except ImportError:
+        DEVICES = 0
+"""
+NEEDS_THE_LIBRARY = """
+    import library
+    @pytest.mark.skipif(not library.DEVICES, reason="no CuPy")
+    def test_it(): assert library.cupy is devarray.cupy
+"""
+
+
+@XDIST
+@pytest.mark.parametrize("installed", [False, True])
+def test_as_cupy(run_pytest, pytester, workers, installed, tmp_path, monkeypatch):
+    if installed:
+        (tmp_path / "cupy.py").write_text("raise SystemExit('the real one')")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    pytester.makeconftest("import cupy; assert cupy.__name__ == 'devarray.cupy'")
+    source = """
+        import importlib.util, subprocess, sys
+        import cupy.cuda.runtime, cupy.linalg, cupy.testing
+        from cupy.cuda import runtime
+        from cupy.lib.stride_tricks import as_strided
+        cp = pytest.importorskip("cupy", minversion="13")
+
+        def test_it_is_ours():
+            assert cp is devarray.cupy and runtime is devarray.cupy.cuda.runtime
+            assert importlib.util.find_spec("cupy")
+            with pytest.raises(ImportError, match="cupyx needs CuPy's compiler.*SciPy"):
+                import cupyx.scipy
+
+        def test_child():
+            code = "from cupy.random import rand; print(type(rand(2)).__module__)"
+            assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"cupy"
+
+        def test_checks_apply():
+            array = cp.zeros(1, "i4")
+            runtime.memset(array.data.ptr, 0, 8)
+    """
+    result = run_pytest(source, "--devarray-as-cupy", "-rfE", *workers)
+    result.assert_outcomes(passed=2, failed=1)
+    result.stdout.fnmatch_lines(["devarray: *standing in for cupy", "*allocated at*cp.zeros*"])
+
+
+def test_as_cupy_leaves_no_trace_and_refuses_to_come_second(pytester):
+    pytester.makepyfile("import cupy.cuda\ndef test_it(): pass")
+    script = """
+        import contextlib, importlib.util, os, sys, types, pytest, devarray.cupy
+        state = lambda: (os.environ.get("PYTHONPATH"), importlib.util.find_spec("cupy"))
+        before = state()
+        options = ["--devarray-as-cupy", "-Wignore"]
+        assert pytest.main(options) == 0
+        assert state() == before and "cupy.cuda" not in sys.modules
+        sys.modules["cupy"] = types.ModuleType("cupy")
+        with contextlib.redirect_stderr(sys.stdout):
+            assert pytest.main(options) == pytest.ExitCode.USAGE_ERROR
+    """
+    assert "the real CuPy is already imported" in run_python(script, imports=False)
+
+
+@XDIST
+@pytest.mark.parametrize("way", ["option", "addopts", "key", "variable"])
+def test_it_comes_before_later_plugins(run_pytest, pytester, monkeypatch, way, workers):
+    pytester.makepyfile(library=LIBRARY, its_plugin="import library")
+    monkeypatch.setenv("PYTEST_PLUGINS", "devarray.pytest_plugin,its_plugin")
+    options = ["--devarray-as-cupy"] * (way == "option")
+    ini = {"addopts": "addopts = --devarray-as-cupy", "key": "devarray_as_cupy = True"}
+    pytester.makeini(f"[pytest]\n{ini.get(way, '')}")
+    if way == "variable":
+        monkeypatch.setenv("PYTEST_ADDOPTS", "--devarray-as-cupy")
+    run_pytest(NEEDS_THE_LIBRARY, *options, *workers).assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize(
+    "looks",
+    [
+        LIBRARY,
+        "try: import os, cupy as cp\nexcept ImportError: pass",
+        "try:\n\tfrom cupy.cuda import runtime\nexcept ImportError: pass",
+        "import importlib.util\nHAS_CUPY = importlib.util.find_spec('cupy')",
+    ],
+    ids=["import", "one line", "from", "find_spec"],
+)
+def test_it_stops_the_run_if_an_earlier_plugin_looked_for_cupy(run_pytest, pytester, looks):
+    pytester.makepyfile(library=looks, its_plugin="import library")
+    result = run_pytest(NEEDS_THE_LIBRARY, "-pits_plugin", "--devarray-as-cupy")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*comes too late: *`-p devarray.pytest_plugin` ahead of*"])
+
+
+def test_the_remedy_works_and_a_mere_mention_needs_none(run_pytest, pytester):
+    pytester.makepyfile(library=LIBRARY, its_plugin="import library", other="'>>> import cupy'")
+    options = ["-pother", "-pdevarray.pytest_plugin", "-pits_plugin", "--devarray-as-cupy"]
+    run_pytest(NEEDS_THE_LIBRARY, *options).assert_outcomes(passed=1)
+
+
+@XDIST
+def test_it_comes_before_any_entry_of_the_path(run_pytest, pytester, workers):
+    pytester.makepyfile(library=LIBRARY, cupy="raise SystemExit('the one beside the tests')")
+    run_pytest(NEEDS_THE_LIBRARY, "--devarray-as-cupy", *workers).assert_outcomes(passed=1)

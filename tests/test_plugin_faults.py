@@ -1,0 +1,199 @@
+"""One fault costs one test."""
+
+import re
+import shlex
+import sys
+
+import pytest
+from plugin_support import RERUNS, outcomes, reports
+
+pytestmark = pytest.mark.simulated
+
+FAULT = """
+        import os
+        def fault(stream=None):
+            stream = stream or Device().create_stream()
+            address = ok(cu.cuMemAlloc(64))
+            memset(address, 0, 64, stream)
+            ok(cu.cuMemFreeAsync(address, 1))
+            ok(cu.cuStreamSynchronize(1))
+            return stream
+        def use_the_gpu(): DeviceArray.zeros(1, "u1").to_numpy()
+"""
+GUILTY_AND_INNOCENT = """
+        @pytest.fixture(scope="session", autouse=True)
+        def waits_at_the_end(cuda_device):
+            yield
+            ok(cu.cuCtxSynchronize())
+        @pytest.fixture
+        def waits(cuda_stream):
+            yield
+            cuda_stream.sync()
+        @pytest.fixture
+        def faults_in_setup(cuda_stream): fault(cuda_stream).sync()
+        @pytest.fixture
+        def faults_in_teardown(cuda_stream):
+            yield
+            fault(cuda_stream)
+
+        def test_first(cuda_stream): fault(cuda_stream)
+        def test_innocent_1(): use_the_gpu()
+        def test_waits_for_it(cuda_stream, waits): fault(cuda_stream).sync()
+        def test_setup(faults_in_setup): pass
+        def test_innocent_2(): use_the_gpu()
+        def test_teardown(faults_in_teardown): pass
+        def test_innocent_3(): use_the_gpu()
+        def test_skips(): fault(); pytest.skip()
+        def test_last(): fault()
+"""
+
+
+def verdicts(result):
+    """Each line of the short summary of a run with -rA, without its message."""
+    return sorted(re.findall(r"^([A-Z]+) \S+::([\w\[\]-]+)", str(result.stdout), re.M))
+
+
+@pytest.mark.parametrize("fixture", ["", "cuda_stream", "cuda_held_stream"])
+def test_later_failures_name_the_guilty_test(run_pytest, fixture):
+    source = f"""
+        @pytest.mark.needs_gpu
+        def test_faults({fixture}):
+            Device().set_current()
+            fault()
+        def test_on_the_host(): pass
+        def test_fixture(cuda_stream): pass
+        @pytest.mark.needs_gpu
+        def test_marker(): pass
+        def test_bare(): Device().create_stream()
+    """
+    result = run_pytest(FAULT + source, "-rfE")
+    later = {"test_fixture": ["ERROR"], "test_marker": ["ERROR"], "test_bare": ["FAILED"]}
+    assert outcomes(result) == {"test_faults": ["FAILED"]} | later
+    for name in later:
+        assert reports(result)[name].count("unusable since test_inner.py::test_faults") == 1
+    result.stdout.fnmatch_lines(["devarray: test_inner.py::test_faults ruined *`-n 1` carries on*"])
+
+
+@pytest.mark.parametrize("ending", ["pass", "cuda_stream.sync()", "given.to_numpy()"])
+def test_the_report_explains_and_lists_the_arrays(run_pytest, ending):
+    source = f"""
+        kept = []
+        def test_earlier(cuda_device):
+            kept.append(DeviceArray.zeros(9, "i2"))
+            kept[0].data_ptr()
+        def test_faults(cuda_stream):
+            given, private = DeviceArray.zeros((2, 3), "f4"), DeviceArray.zeros(7, "i8")
+            given.data_ptr()
+            fault(cuda_stream)
+            {ending}
+    """
+    result = run_pytest(FAULT + source, "-rfE", "--show-capture=no", "--tb=short")
+    assert outcomes(result) == {"test_faults": ["FAILED"]}
+    result.stdout.fnmatch_lines(
+        [
+            "*CUDA_ERROR_ILLEGAL_ADDRESS: a kernel read or wrote an address with no memory*",
+            "*This test took the pointers of:",
+            "*float32[[]2, 3[]]*allocated at test_inner.py:*: given, private = *",
+            "*compute-sanitizer * -m pytest *",
+        ]
+    )
+    result.stdout.no_re_match_line(r".*int(16|64)\[")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="splits the command as a POSIX shell does")
+def test_the_sanitizer_command_runs_that_one_test(run_pytest, pytester):
+    source = """
+        @pytest.mark.parametrize("text", ["a b; $(c) 'd'", "other"])
+        def test_it(text, cuda_stream):
+            if os.environ.get("DEVARRAY_CHECKS") != "off" and text != "other":
+                fault(cuda_stream)
+    """
+    output = str(run_pytest(FAULT + source, "--rootdir=..").stdout)
+    command = shlex.split(re.search("compute-sanitizer (.*)", output)[1])
+    pytester.run(*command).assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["-n1"],
+        ["-n2"],
+        ["-n1", "--max-worker-restart=0", "--devarray-leaks", *RERUNS],
+        *(["-n2", f"--dist={mode}"] for mode in ("loadscope", "loadgroup", "worksteal", "each")),
+        ["-n1", "--dist=loadfile"],
+    ],
+    ids=" ".join,
+)
+def test_under_xdist_every_other_test_runs_once(run_pytest, options):
+    result = run_pytest(FAULT + GUILTY_AND_INNOCENT, "-rA", "-pxdist", *options)
+    expected = [
+        *(("FAILED", f"test_{name}") for name in ("first", "waits_for_it", "skips", "last")),
+        *(("PASSED", f"test_innocent_{number}") for number in (1, 2, 3)),
+        ("ERROR", "test_setup"),
+        ("PASSED", "test_teardown"),
+        ("ERROR", "test_teardown"),
+    ]
+    assert verdicts(result) == sorted(expected * (2 if "--dist=each" in options else 1))
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+    result.stdout.no_re_match_line(".*(crashed|RERUN|unusable)")
+
+
+@pytest.mark.parametrize("mode", ["load", "worksteal"])
+def test_a_new_worker_takes_the_tests_in_the_same_order(run_pytest, mode):
+    source = """
+        turn = int(os.environ["PYTEST_XDIST_WORKER"][2:]) // 2 * 7
+        @pytest.mark.parametrize("number", [*range(turn, 60), *range(turn)])
+        def test_it(number, cuda_stream):
+            fault() if number % 20 == 3 else use_the_gpu()
+    """
+    result = run_pytest(FAULT + source, "-rA", "-pxdist", "-n2", f"--dist={mode}")
+    expected = [("FAILED" if n % 20 == 3 else "PASSED", f"test_it[{n}]") for n in range(60)]
+    assert verdicts(result) == sorted(expected)
+
+
+def test_a_new_worker_that_collects_other_tests_stops_the_run(run_pytest):
+    source = """
+        @pytest.mark.parametrize("_", range(4 + (os.environ["PYTEST_XDIST_WORKER"] != "gw0")))
+        def test_it(_, cuda_stream): fault()
+    """
+    result = run_pytest(FAULT + source, "-pxdist", "-n1")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*collected 5 tests where the one that it replaces had 4*"])
+
+
+def test_maxfail_and_crashes_work_as_ever(run_pytest):
+    source = """
+        def test_faults(cuda_stream): fault()
+        def test_crashes(): os._exit(1)
+        def test_innocent(): use_the_gpu()
+        def test_faults_again(cuda_stream): fault()
+    """
+    result = run_pytest(FAULT + source, "-rA", "-pxdist", "-n1")
+    failed = [("FAILED", f"test_{name}") for name in ("crashes", "faults", "faults_again")]
+    assert verdicts(result) == [*failed, ("PASSED", "test_innocent")]
+    assert verdicts(run_pytest(FAULT + source, "-rA", "-pxdist", "-n1", "-x")) == [failed[1]]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="os.kill cannot probe a process there")
+def test_the_ruined_process_ends_so_that_its_memory_is_free(run_pytest):
+    source = """
+        import pathlib
+        def test_faults(cuda_stream):
+            pathlib.Path("pid").write_text(str(os.getpid()))
+            fault()
+        def test_next():
+            import subprocess, time
+            command = ["ps", "-o", "state=", "-p", pathlib.Path("pid").read_text()]
+            for _ in range(600):
+                if subprocess.run(command, capture_output=True).stdout.strip() in (b"", b"Z"):
+                    return
+                time.sleep(0.05)
+            assert False
+    """
+    run_pytest(FAULT + source, "-pxdist", "-n1").assert_outcomes(failed=1, passed=1)
+
+
+def test_reruns_keep_the_explanation(run_pytest):
+    result = run_pytest(FAULT + "        def test_it(cuda_stream): fault()", "-rfE", *RERUNS)
+    assert outcomes(result) == {"test_it": ["FAILED"]}
+    assert "compute-sanitizer" in reports(result)["test_it"]
