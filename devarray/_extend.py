@@ -2,17 +2,15 @@
 
 import contextlib
 import types
-import weakref
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from cuda.bindings import driver as cu
 from cuda.core import Device, Event, EventOptions, MemoryResource, Stream
 
 from devarray import _borrow, _layout, _memory
-from devarray._array import DeviceArray, as_device_array
-from devarray._block import Block
-from devarray._compare import describe_unwritten, differences, holds_poison, plainly_equal
+from devarray._array import DeviceArray, as_device_array, came_from_empty
+from devarray._compare import describe_unwritten, holds_poison, plainly_equal, poison_report
 from devarray._context import (
     PER_THREAD,
     Lane,
@@ -42,7 +40,6 @@ __all__ = [
     "copy_of",
     "current_ordinal",
     "describe_unwritten",
-    "differences",
     "holds_poison",
     "in_context",
     "live_sizes",
@@ -52,6 +49,7 @@ __all__ = [
     "ordinal_of",
     "parse_shape",
     "plainly_equal",
+    "poison_report",
     "read_elements",
     "relayout",
     "release_holds",
@@ -72,7 +70,6 @@ Array = TypeVar("Array", bound=DeviceArray)
 PLAIN_MEMORY: MemoryResource | None = None
 
 _NO_BYTES = np.dtype([])
-_from_empty: "weakref.WeakSet[Block]" = weakref.WeakSet()
 
 
 class ExtensibleArray(DeviceArray):
@@ -89,12 +86,6 @@ class ExtensibleArray(DeviceArray):
         if handle <= PER_THREAD:
             return gpu.defaults[handle]
         return Lane(gpu, None, Stream.from_handle(handle))
-
-    @classmethod
-    def empty(cls, *args: Any, **kwargs: Any) -> Self:
-        array = super().empty(*args, **kwargs)
-        _from_empty.add(array._open().block)
-        return array
 
 
 # Views
@@ -171,11 +162,6 @@ def allocation_of(a: DeviceArray) -> Allocation:
     low, high = block.layout.bounds
     source = getattr(block.memory, "owner", None) if block.owned else block.memory
     return Allocation(block.address + low, high - low, lease, source)
-
-
-def came_from_empty(a: DeviceArray) -> bool:
-    """Whether the memory started out as poison."""
-    return a._open().block in _from_empty
 
 
 # Moving

@@ -3,11 +3,12 @@
 import copy
 import ctypes
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import Interface, same, sample
+from support import Interface, run_python, same, sample
 
 HOST = sample((3, 4), "f4") + 1
 
@@ -80,6 +81,14 @@ EXPRESSIONS = """
     xp.apply_along_axis(xp.sum, 0, a)
     xp.broadcast_to(array=a[0], shape=(2, 4))
     xp.require(a[:, :2], requirements="C")
+    a[[[]]]
+    a[True, 1:]
+    a.flat[9:2:-3]
+    a[::-1].take([[2, 0]], axis=0)
+    xp.take(a.T, xp.asarray([5, 1]))
+    xp.mgrid[: a.argmin() + 2, 1:3]
+    xp.fromfunction(lambda i, k: xp.asarray(i) * k, (4,), k=a[0])
+    a.astype("i4") // 7 + a.astype("i4") % -7
 """
 
 
@@ -116,6 +125,103 @@ def test_writes_through_views_reach_the_array(cp, expression):
     same(array.get(), host)
 
 
+COPIES = """
+    a[0, ::2].ravel(); a[0, ::-1].ravel(); xp.ravel(xp.broadcast_to(a[0, 0], 3));
+    a.flatten(); xp.diag(a); xp.diag(a, 1); a.astype("i4").round(); xp.around(a); a[xp.asarray(1)];
+    a.flat[2]; a.flat[:]; a.take(1, 0); xp.tile(a, 1); xp.roll(a, 0); xp.resize(a, (3, 4));
+    xp.require(a, requirements="O"); xp.asarray(a[:, ::2], order="A"); xp.concatenate([a]);
+    a[:, 1].ravel("K")
+"""
+
+
+@pytest.mark.parametrize("dtype", ["i4", "f4"])
+@pytest.mark.parametrize("expression", [expression.strip() for expression in COPIES.split(";")])
+def test_copies_are_contiguous_and_apart(cp, expression, dtype):
+    host = HOST.astype(dtype)
+    array = cp.asarray(host)
+    result = eval(expression, {"xp": cp, "a": array})
+    assert result.flags.c_contiguous
+    assert not cp.may_share_memory(result, array)
+    same(result.get(), np.asarray(eval(expression, {"xp": np, "a": host})))
+
+
+def test_some_functions_give_back_their_argument(cp):
+    array = cp.asarray(HOST)
+    for result in (cp.real(array), array.conj(), cp.diff(array, 0), cp.atleast_2d(array)):
+        assert result is array
+    pairs = cp.asarray(HOST.astype("c8"))[:, ::2]
+    assert cp.shares_memory(cp.real_if_close(pairs), pairs)
+    assert cp.may_share_memory(pairs.real, pairs.imag)
+    assert not cp.shares_memory(pairs.real, pairs.imag)
+
+
+def test_sequences_of_results_have_cupys_type(cp):
+    line = cp.arange(3)
+    for sparse in (False, True):
+        assert type(cp.meshgrid(line, line, sparse=sparse, copy=False)) is tuple
+    for listed in (cp.atleast_2d(line, line), cp.ogrid[:2, :3], cp.gradient(cp.eye(3))):
+        assert type(listed) is list
+
+
+def test_ravel_in_memory_order(cp):
+    rng, host = np.random.default_rng(0), np.arange(24).reshape(2, 3, 4)
+    for _ in range(60):
+        key = tuple(
+            slice(None, *[(None, 1), (None, -1), (1, 1)][i]) for i in rng.integers(3, size=3)
+        )
+        axes = rng.permutation(3).tolist()
+        view, expected = (
+            xp.broadcast_to(xp.asarray(host)[key], host.shape).transpose(axes) for xp in (cp, np)
+        )
+        for order in "CFAK":
+            same(view.ravel(order).get(), expected.ravel(order))
+            same(view.flatten(order).get(), expected.flatten(order))
+
+
+def random_key(rng, shape):
+    key, axis = [], 0
+    while axis < len(shape) and rng.random() < 0.85:
+        length, kind = shape[axis], rng.integers(7)
+        if kind == 0:
+            key.append(None)
+            continue
+        if kind == 1 and not any(item is ... for item in key):
+            key.append(...)
+            return (*key, rng.permutation(shape[-1])[:2])
+        if kind == 2:
+            key.append(int(rng.integers(-length, length)))
+        elif kind == 3:
+            key.append(rng.permutation(length)[:2].reshape(rng.choice([1, 2]), -1) - length)
+        elif kind == 4:
+            masked = shape[axis : axis + rng.integers(1, 3)]
+            key.append(rng.permutation(np.prod(masked)).reshape(masked) < 2)
+            axis += len(masked) - 1
+        else:
+            key.append(slice(int(rng.integers(length)), None, int(rng.choice([1, 2, -1]))))
+        axis += 1
+    return tuple(key)
+
+
+def test_any_index_reads_and_writes_what_numpys_does(cp):
+    rng, compared = np.random.default_rng(0), 0
+    for _ in range(300):
+        host = np.arange(240).reshape(4, 5, 3, 4)
+        array = cp.asarray(host)
+        view, expected = (a[::-1, 1::2].transpose(2, 0, 3, 1) for a in (array, host))
+        key = random_key(rng, view.shape)
+        try:
+            values = np.array(expected[key])
+        except IndexError:
+            with pytest.raises(IndexError):
+                view[key]
+            continue
+        same(view[key].get(), values)
+        view[key], expected[key] = cp.asarray(-values), -values
+        same(array.get(), host)
+        compared += 1
+    assert compared > 200
+
+
 def test_views_that_numpy_makes_read_only(cp):
     array = cp.zeros((2, 2))
     views = [cp.broadcast_to(array, (3, 2, 2)), array.diagonal()]
@@ -131,7 +237,10 @@ STATEMENTS = """
     a[0] = a[1:2]; xp.copyto(a, a[1].copy()); xp.copyto(a, 0, where=a > 30);
     xp.fill_diagonal(a, 9); xp.put(a, xp.asarray([1]), 5); xp.add.at(a, xp.asarray([0, 0]), 1);
     a.copy().sum(axis=0, out=a[0]); a.flat[::2] = 1; a.real = 2; np.negative(a, out=a);
-    xp.copyto(src=a[1].copy(), dst=a); xp.dot(a[0], a[1], out=a[2, 0, ...])
+    xp.copyto(src=a[1].copy(), dst=a); xp.dot(a[0], a[1], out=a[2, 0, ...]);
+    a.flat[7] = 0; a.T.put([1, 7, -1], [5, 6]); xp.place(a, a > 30, xp.asarray([1, 2], "f4"));
+    xp.putmask(a, a > 30, a * 2); xp.put_along_axis(a, a.argsort(1)[:, :1], -1, 1);
+    xp.add.at(a, ([0, 0, 2], slice(1, 3)), a[0, :2].copy()); a[:, [3, 0]] += 1; a.clip(9, 50, a)
 """
 
 
@@ -164,6 +273,84 @@ def test_where_cupy_differs_from_numpy(cp):
         cp.asarray(np.array([None]))
 
 
+def test_half_floats_add_up_in_float32(cp):
+    ones = cp.ones((4096, 2), "e")
+    out = cp.empty(2, "e")
+    totals = ones.sum(axis=0), cp.nansum(ones, 0), cp.add.reduce(ones), ones.sum(0, None, out)
+    for total in (*totals, out, ones.astype("f4").sum(0, "e"), cp.einsum("ij->j", ones)):
+        same(total.get(), np.full(2, 4096, "e"))
+    same(cp.nanmean(ones, 0).get(), np.ones(2, "e"))
+    same(cp.linalg.norm(ones, axis=0).get(), np.full(2, 64, "e"))
+    same(cp.asarray([[256] * 2, [256] * 2, [2**-8] * 2], "e").prod(0).get(), np.full(2, 256, "e"))
+
+
+CASTS = """
+    b[...] = a.astype(b.dtype); b[...] = xp.array([a], b.dtype)[0]; b[...] = a; b[[0, 1, 2, 3]] = a;
+    b.flat[:] = a; xp.copyto(b, a, "unsafe"); xp.copyto(b, a, "unsafe", xp.ones(4, bool));
+    xp.multiply(a, 1, out=b, casting="unsafe"); b[...] = xp.full(4, a, b.dtype)
+"""
+
+
+@pytest.mark.parametrize("statement", [statement.strip() for statement in CASTS.split(";")])
+def test_floats_saturate_as_integers(cp, statement):
+    top = 2**31
+    for source, target, expected in [
+        ("f4", "i4", [0, top - 1, -top, -2]),
+        ("f4", "u4", [0, 2 * top - 1, 0, 0]),
+        ("f8", "i4", [-top, top - 1, -top, -2]),
+        ("f4", "i8", [-(2**63), 2**63 - 1, -(2**63), -2]),
+    ]:
+        a, b = cp.asarray([np.nan, 1e30, -np.inf, -2.5], source), cp.ones(4, target)
+        exec(statement, {"xp": cp, "a": a, "b": b})
+        assert b.tolist() == expected
+    assert cp.full(1, 1e30, "i4").tolist() == [top - 1]
+
+
+def test_negative_powers_and_floor_division(cp):
+    bases = cp.asarray([2, 1, -1, 0, -3], "i2")
+    same((bases**-1).get(), np.array([0, 1, -1, 0, 0], "i2"))
+    assert cp.power(bases, cp.asarray([3, -2, -2, -2, -2])).tolist() == [8, 1, 1, 0, 0]
+    assert (2**bases).tolist() == [4, 2, 0, 1, 0]
+    bases **= -3
+    assert bases.tolist() == [0, 1, -1, 0, 0]
+    one = cp.ones(1)
+    assert (one // 0.1).tolist() == divmod(one, 0.1)[0].tolist() == [10]
+    assert abs(float((one % 0.1)[0])) < 1e-15
+
+
+@pytest.mark.parametrize("dtype", ["g", "G", "S3", "M8[s]", "O"])
+def test_types_that_no_gpu_has_are_refused(cp, dtype):
+    if np.dtype(dtype) in ("d", "D"):
+        pytest.skip("longdouble is double here")
+    for make in (cp.empty, cp.zeros, cp.ones, cp.ndarray):
+        with pytest.raises(ValueError, match="Unsupported dtype"):
+            make(2, dtype)
+    with pytest.raises(ValueError, match="Unsupported dtype"):
+        cp.asarray(np.zeros(2, dtype))
+    with pytest.raises(ValueError, match="Unsupported dtype"):
+        cp.zeros(2).astype(dtype)
+
+
+def test_argmax_takes_a_dtype(cp):
+    array, out = cp.asarray(HOST), cp.empty(4, "i8")
+    for found in (array.argmax(0, dtype="i4"), cp.argmax(array, 0, "i4")):
+        same(found.get(), HOST.argmax(0).astype("i4"))
+    assert array.argmin(0, out) is out
+    same(out.get(), HOST.argmin(0))
+
+
+def test_errors_keep_the_well_known_words(cp):
+    array = cp.arange(4)
+    with pytest.raises(IndexError, match="too many indices for array"):
+        array[[0], 0]
+    with pytest.raises(ValueError, match="order not understood"):
+        array.copy("X")
+    with pytest.raises(ValueError, match="could not( be)? broadcast"):
+        array[:] = array[:3]
+    with pytest.raises(TypeError, match="Implicit conversion to a NumPy array is not allowed"):
+        np.asarray(array)
+
+
 def test_python_values(cp):
     array = cp.asarray([[2.5, 0]])
     assert (int(array[0, 0]), float(array.max()), array[0, 0].item()) == (2, 2.5, 2.5)
@@ -191,6 +378,9 @@ def test_orders(cp):
     for changed in (array.copy(), array.get(), cp.asnumpy(array), cp.ascontiguousarray(array)):
         assert changed.flags.c_contiguous
     assert cp.zeros_like(cp.zeros((2, 3, 4)).transpose(1, 0, 2)).strides == (32, 96, 8)
+    assert cp.empty_like(array, shape=(2, 3, 4), order="A").flags.f_contiguous
+    assert cp.empty_like(array, shape=(2, 3, 4), order="K").flags.c_contiguous
+    assert cp.roll(array, 1, 0).flags.f_contiguous
     array = cp.arange(6)
     array.shape = (2, 3)
     assert array.strides == (24, 8)
@@ -274,6 +464,52 @@ def test_streams_and_events(cp, cuda_stream):
     assert (end.done, other.done) == (True, True)
     assert cp.cuda.get_elapsed_time(start, end) >= 0
     assert cp.cuda.Stream.from_external(cuda_stream).ptr == stream.ptr
+    marks = other.record(), other.record()
+    other.synchronize()
+    assert cp.cuda.get_elapsed_time(*marks) >= 0
+
+
+def test_stream_priorities_are_clamped(cp):
+    low, usual, high = (cp.cuda.Stream(priority=p).priority for p in (99, None, -99))
+    assert -99 < high < usual == low == 0
+
+
+def test_host_functions_run_in_stream_order(cp):
+    stream, array, seen = cp.cuda.Stream(), cp.zeros(1, "u1"), []
+    host = np.frombuffer(cp.cuda.alloc_pinned_memory(1), "u1", 1)
+    for value in (1, 2):
+        array.data.memset_async(value, 1, stream)
+        array.data.copy_to_host_async(host.ctypes.data, 1, stream)
+        stream.launch_host_func(lambda name: seen.append((name, host[0])), f"call {value}")
+    stream.synchronize()
+    assert seen == [("call 1", 1), ("call 2", 2)]
+
+
+def test_a_graph_runs_when_it_is_launched(cp):
+    stream, output, calls = cp.cuda.Stream(non_blocking=True), cp.zeros(4, "u1"), []
+    source = cp.arange(4, dtype="u1")
+    cp.cuda.Device().synchronize()
+    with stream:
+        stream.begin_capture()
+        assert stream.is_capturing()
+        output.data.copy_from_async(source.data, 4)
+        stream.launch_host_func(calls.append, 1)
+        graph = stream.end_capture()
+    assert (stream.is_capturing(), output.tolist(), calls) == (False, [0] * 4, [])
+    graph.upload(stream), graph.launch(stream), graph.launch(stream)
+    stream.synchronize()
+    assert (output.tolist(), calls) == ([0, 1, 2, 3], [1, 1])
+    with pytest.raises(RuntimeError, match="cannot capture on the default"):
+        cp.cuda.Stream.null.begin_capture()
+
+
+def test_the_default_stream_can_be_per_thread(cp):
+    source = f"""
+        import {cp.__name__} as cp
+        print(cp.cuda.get_current_stream().ptr, cp.zeros(1).__cuda_array_interface__["stream"])
+    """
+    assert run_python(source, CUPY_CUDA_PER_THREAD_DEFAULT_STREAM="1").split() == ["2", "2"]
+    assert run_python(source, CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM="1").split() == ["0", "1"]
 
 
 @pytest.mark.needs_gpu(devices=2)
@@ -285,6 +521,54 @@ def test_the_current_device_is_per_thread(cp):
         assert moved.device == device == cp.zeros(1).device
     assert (cp.cuda.Device().id, moved.tolist()) == (0, [0, 1, 2])
     assert cp.cuda.runtime.getDeviceCount() >= 2
+
+
+@pytest.mark.needs_gpu(devices=2)
+def test_memory_knows_its_device(cp):
+    with cp.cuda.Device(1):
+        array = cp.arange(3)
+    unowned = cp.cuda.UnownedMemory(array.data.ptr, array.nbytes, array)
+    wrapped = cp.ndarray(3, array.dtype, cp.cuda.MemoryPointer(unowned, 0))
+    assert unowned.device_id == wrapped.device.id == cp.flip(array).device.id == 1
+
+
+def test_pointer_attributes(cp):
+    runtime, array, pinned = cp.cuda.runtime, cp.zeros(2), cp.cuda.alloc_pinned_memory(8)
+    with cp.cuda.using_allocator(cp.cuda.malloc_managed):
+        managed = cp.arange(3)
+    addresses = HOST.ctypes.data, pinned.ptr, array.data.ptr, managed.data.ptr
+    assert [runtime.pointerGetAttributes(address).type for address in addresses] == [0, 1, 2, 3]
+    found = runtime.pointerGetAttributes(array.data.ptr)
+    assert (found.device, found.devicePointer, found.hostPointer) == (0, array.data.ptr, 0)
+    assert (managed.tolist(), managed.__dlpack_device__()[0]) == ([0, 1, 2], 13)
+
+
+def test_a_pools_limit(cp):
+    for pool in (cp.get_default_memory_pool(), cp.cuda.MemoryPool()):
+        pool.free_all_blocks()
+        pool.set_limit(limit := pool.total_bytes() + (3 << 20))
+        try:
+            with cp.cuda.using_allocator(pool.malloc):
+                kept = cp.empty(2 << 20, "u1")
+                for allocate in (lambda size: cp.zeros(size, "u1"), cp.cuda.alloc):
+                    with pytest.raises(cp.cuda.memory.OutOfMemoryError):
+                        allocate(2 << 20)
+                del kept
+                assert (cp.empty(2 << 20, "u1").size, pool.get_limit()) == (2 << 20, limit)
+        finally:
+            pool.set_limit(0)
+    with pytest.raises(ValueError, match="out of range"):
+        pool.set_limit(fraction=2)
+
+
+def test_a_pinned_allocator_is_used(cp):
+    default, sizes = cp.get_default_pinned_memory_pool(), []
+    cp.cuda.set_pinned_memory_allocator(lambda size: sizes.append(size) or default.malloc(size))
+    try:
+        assert cp.cuda.alloc_pinned_memory(40).ptr
+    finally:
+        cp.cuda.set_pinned_memory_allocator(default.malloc)
+    assert sizes == [40]
 
 
 def test_raw_memory(cp):
@@ -343,6 +627,36 @@ def test_threads_may_write_different_elements(cp):
     assert int(array.sum()) == 200
 
 
+PARTIAL_WRITES = """
+    a[[3]] = 7; a[mask] = 7; a.flat[3] = 7; xp.put(a, 3, 7); xp.add.at(a, [3], 7);
+    xp.copyto(a, 7, where=mask); xp.place(a, mask, [7]); xp.putmask(a, mask, 7)
+"""
+PARTIAL_WRITES = [statement.strip() for statement in PARTIAL_WRITES.split(";")]
+
+
+def test_no_update_is_lost_beside_an_index_write(cp):
+    array, done = cp.zeros(4, "i4"), threading.Event()
+    names = {"xp": cp, "a": array, "mask": cp.arange(4) == 3}
+
+    def write():
+        while not done.is_set():
+            for statement in PARTIAL_WRITES:
+                exec(statement, names)
+
+    def count(view):
+        for _ in range(100):
+            view += 1
+
+    with ThreadPoolExecutor(3) as pool:
+        writer = pool.submit(write)
+        try:
+            list(pool.map(count, [array[1:2], array[:2]]))
+        finally:
+            done.set()
+    writer.result()
+    assert array[:3].tolist() == [100, 200, 0]
+
+
 def test_random_fills_out(cp):
     rng, out = cp.random.default_rng(0), cp.zeros((2, 4))
     rng.standard_gamma(2.0, out=out[0])
@@ -376,8 +690,11 @@ def test_runtime_and_device_queries(cp, cuda_device):
     assert (properties["major"], device.compute_capability) == (major, f"{major}{minor}")
     assert 0 < device.mem_info[0] <= runtime.memGetInfo()[1] == properties["totalGlobalMem"]
     assert runtime.driverGetVersion() // 1000 >= runtime.runtimeGetVersion() // 1000 >= 12
-    with pytest.raises(runtime.CUDARuntimeError):
+    assert device.attributes["WarpSize"] == properties["warpSize"] == 32
+    assert runtime.deviceGetAttribute(runtime.cudaDevAttrComputeCapabilityMajor, 0) == major
+    with pytest.raises(runtime.CUDARuntimeError, match="cudaErrorInvalidDevice") as error:
         runtime.setDevice(99)
+    assert error.value.status == 101
     address, host = runtime.malloc(4), np.zeros(4, "u1")
     runtime.memsetAsync(address, 7, 4, 0)
     device.synchronize()

@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+import types
 
 import numpy as np
 import pytest
-from support import memcpy, run_python
-from test_cupy import VIEWS
+from support import memcpy, memset, run_python
+from test_cupy import PARTIAL_WRITES, VIEWS
 
+import devarray
 import devarray.cupy as cp
 from devarray import DeviceArray, MemoryCheckError, simulator, testing
 
@@ -88,12 +90,94 @@ def test_a_missing_name_says_what_to_do():
         cp.cuda.nvrtc  # noqa: B018
 
 
-def test_an_unwritten_bool_is_not_true():
-    output = cp.empty(3, bool)
-    for judge in (output.all, lambda: output == cp.ones(3, bool)):
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "bool(a[0])",
+        "a[0].item()",
+        "a.tolist()",
+        "int(a[0])",
+        "float(a[0])",
+        "True in a",
+        "a.all()",
+        "np.any(a)",
+        "a == True",
+        "cp.count_nonzero(a)",
+        "a.nonzero()",
+        "a.astype(int)",
+        "cp.ones(3)[a]",
+    ],
+)
+def test_an_unwritten_bool_is_not_true(expression):
+    array = cp.empty(3, bool)
+    with pytest.raises(AssertionError, match="never written"):
+        eval(expression, {"cp": cp, "np": np, "a": array})
+    assert "True" in repr(array) + str(array)
+    cp.equal(cp.ones(3), 1, array)
+    eval(expression, {"cp": cp, "np": np, "a": array})
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "i4", "f4", "c8"])
+def test_unwritten_arrays_are_not_equal(dtype):
+    first, second = cp.empty(3, dtype), cp.empty(3, dtype)
+    for assertion in (cp.testing.assert_array_equal, cp.testing.assert_allclose):
         with pytest.raises(AssertionError, match="3 of 3 elements were never written"):
-            judge()
-    assert cp.equal(cp.ones(3), 1, output).all()
+            assertion(first, second)
+    if dtype[0] == "i":  # here poison is also a value
+        poison = first.get()
+        cp.testing.assert_array_equal(cp.asarray(poison), cp.asarray(poison).copy())
+    elif dtype != "?":
+        with pytest.raises(AssertionError, match="never written"):
+            cp.testing.assert_allclose(first, second * 2)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "a[ix[1]]",
+        "a[ix]",
+        "a.flat[9]",
+        "a.flat[5:9]",
+        "a.take(ix)",
+        "a[[3]] = 1",
+        "a.flat[3] = 1",
+        "a.put(ix, 1)",
+        "cp.add.at(a, ix, 1)",
+        "a.reshape(-1, 8)[ix, 2:5]",
+    ],
+)
+def test_bytes_moved_follow_what_is_selected(statement):
+    names = {"cp": cp, "a": cp.zeros(1 << 20), "ix": cp.asarray([7, 100_000, 3])}
+    devarray.check()
+    with simulator.trace() as trace:
+        exec(statement, names)
+    assert 0 < trace.copied < 20_000
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [*(write for write in PARTIAL_WRITES if "mask" in write), "xp.add(a, 7, a, where=mask)"],
+)
+def test_a_partial_write_spares_what_a_kernel_writes_meanwhile(statement, cuda_stream):
+    array = cp.zeros(4, "u1")
+
+    class Mask:
+        """It is read after the array."""
+
+        mask = cp.arange(4) == 3
+
+        @property
+        def __cuda_array_interface__(self):
+            memset(array.data.ptr, 9, 1, cuda_stream)
+            return self.mask.__cuda_array_interface__
+
+    exec(statement, {"xp": cp, "a": array, "mask": Mask()})
+    assert array.tolist() == [9, 0, 0, 7]
+
+
+def test_a_fromfunction_callback_may_give_its_indices_to_cupy():
+    assert cp.fromfunction(lambda i, j: cp.add(2 * i, j), (2, 2)).tolist() == [[0, 1], [2, 3]]
 
 
 def test_arguments_that_are_values_are_read():
@@ -115,6 +199,53 @@ def test_arrays_of_another_device():
         array = cp.arange(3)
     with cp.cuda.Stream():
         assert cp.from_dlpack(array).device.id == copy.deepcopy(array).device.id == 1
+
+
+# An int16 array in F order, as release 0.1.0 pickled it.
+OLD_PICKLE = (
+    b"\x80\x04\x95\xb5\x00\x00\x00\x00\x00\x00\x00\x8c\rdevarray.cupy\x94\x8c\x05array\x94\x93\x94"
+    b"\x8c\x16numpy._core.multiarray\x94\x8c\x0c_reconstruct\x94\x93\x94\x8c\x05numpy\x94\x8c\x07"
+    b"ndarray\x94\x93\x94K\x00\x85\x94C\x01b\x94\x87\x94R\x94(K\x01K\x02K\x03\x86\x94h\x06\x8c\x05"
+    b"dtype\x94\x93\x94\x8c\x02i2\x94\x89\x88\x87\x94R\x94(K\x03\x8c\x01<\x94NNNJ\xff\xff\xff\xffJ"
+    b"\xff\xff\xff\xffK\x00t\x94b\x88C\x0c\x00\x00\x03\x00\x01\x00\x04\x00\x02\x00\x05\x00\x94t"
+    b"\x94b\x85\x94R\x94."
+)
+
+
+def test_standing_in_renames_types_and_keeps_pickles():
+    output = run_python(f"""
+        import pickle, devarray.cupy
+        before = pickle.dumps(devarray.cupy.arange(3))
+        devarray.cupy.stand_in()
+        import cupy
+        from cupy.cuda.stream import Stream
+        assert cupy is devarray.cupy and Stream.__module__ == "cupy.cuda.stream"
+        assert pickle.dumps(cupy.arange(3)) == before
+        old = pickle.loads({OLD_PICKLE!r})
+        print(type(old), old.tolist(), pickle.loads(before))
+    """)
+    assert output.strip() == "<class 'cupy.ndarray'> [[0, 1, 2], [3, 4, 5]] [0 1 2]"
+
+
+def test_an_old_pickle_loads():
+    array = pickle.loads(OLD_PICKLE)
+    assert (type(array), array.strides) == (cp.ndarray, (2, 4))
+    testing.assert_array_equal(array, np.arange(6, dtype="i2").reshape(2, 3))
+
+
+def test_public_names_have_docstrings():
+    modules = cp, cp.cuda, cp.cuda.runtime, cp.random, cp.testing
+    public = {name: getattr(cp, name) for name in cp.__all__}
+    for holder in (*modules, *(getattr(cp.cuda, name) for name in cp.cuda.__all__), cp.ndarray):
+        public |= {f"{holder.__name__}.{k}": v for k, v in vars(holder).items() if k[0] != "_"}
+    documentable = (type, property, types.FunctionType)
+    ours = {
+        name: value
+        for name, value in public.items()
+        if isinstance(value, documentable) and "cupy" in getattr(value, "__module__", "cupy")
+    }
+    assert len(ours) > 100
+    assert [name for name, value in ours.items() if not value.__doc__] == []
 
 
 def test_a_pickle_names_nothing_private():

@@ -1,14 +1,14 @@
 """CuPy's spellings over DeviceArray: memory is on the device, and NumPy does the arithmetic."""
 
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from devarray.cupy import _host, _modules, _views, cuda, random, testing
+from devarray.cupy import _namespace, _ndarray, _views, cuda, random, testing
 from devarray.cupy._creation import (
-    array,
     asanyarray,
     asarray,
     ascontiguousarray,
@@ -18,7 +18,6 @@ from devarray.cupy._creation import (
     empty,
     empty_like,
     from_dlpack,
-    fromDlpack,
     full,
     full_like,
     ones,
@@ -27,15 +26,17 @@ from devarray.cupy._creation import (
     zeros,
     zeros_like,
 )
-from devarray.cupy._ndarray import ndarray
+from devarray.cupy._ndarray import array, ndarray
+from devarray.cupy._stand_in import install as stand_in  # noqa: F401
 from devarray.cupy.cuda import is_available
-from devarray.cupy.cuda.memory import get_default_memory_pool, get_default_pinned_memory_pool
+from devarray.cupy.cuda.memory import get_default_memory_pool
+from devarray.cupy.cuda.pinned_memory import get_default_pinned_memory_pool
 
 # The CuPy release that this follows, for suites that ask for a minimum version.
 __version__ = "14.0.0"
 __all__ = [
     "array", "asanyarray", "asarray", "ascontiguousarray", "asfortranarray", "asnumpy", "copy",
-    "cuda", "empty", "empty_like", "fromDlpack", "from_dlpack", "full", "full_like", "fuse",
+    "cuda", "empty", "empty_like", "from_dlpack", "full", "full_like", "fuse",
     "get_array_module", "get_default_memory_pool", "get_default_pinned_memory_pool",
     "is_available", "ndarray", "ones", "ones_like", "random", "require", "testing", "zeros",
     "zeros_like",
@@ -54,54 +55,31 @@ _NEED_A_COMPILER = {
     "vectorize": "use numpy.vectorize on cp.asnumpy(array)",
 }
 
-float_, complex_ = np.float64, np.complex128
-AxisError, ComplexWarning = np.exceptions.AxisError, np.exceptions.ComplexWarning
-
-typing = _modules.module("typing", ArrayLike=Any, DTypeLike=Any, NDArray=ndarray)
-linalg = _modules.forwarding("linalg", np.linalg)
-fft = _modules.forwarding("fft", np.fft)
-lib = _modules.module(
+typing = _namespace.module("typing", ArrayLike=Any, DTypeLike=Any, NDArray=ndarray)
+linalg = _namespace.forwarding("linalg", np.linalg)
+fft = _namespace.forwarding("fft", np.fft)
+lib = _namespace.module(
     "lib",
-    stride_tricks=_modules.module(
+    stride_tricks=_namespace.module(
         "lib.stride_tricks",
         as_strided=_views.as_strided,
         sliding_window_view=_views.on_skeleton(np.lib.stride_tricks.sliding_window_view),
     ),
 )
-exceptions = _modules.module(
+exceptions = _namespace.module(
     "exceptions", **{n: getattr(np.exceptions, n) for n in np.exceptions.__all__}
 )
+_ndarray.NAMESPACES |= {
+    np: sys.modules[__name__],
+    np.linalg: linalg,
+    np.fft: fft,
+    np.lib.stride_tricks: lib.stride_tricks,
+}
 
 
 def get_array_module(*arrays: object) -> types.ModuleType:
-    import devarray.cupy
-
-    return devarray.cupy if any(isinstance(a, ndarray) for a in arrays) else np
-
-
-def apply_along_axis(func1d: Callable, axis: int, arr: Any, *args: Any, **kwargs: Any) -> ndarray:
-    def on_device(row: np.ndarray) -> np.ndarray:
-        return asnumpy(func1d(asarray(row), *args, **kwargs))
-
-    return _host.call(np.apply_along_axis, on_device, axis, arr)
-
-
-def broadcast(*arrays: Any) -> types.SimpleNamespace:
-    values = _views.FUNCTIONS["broadcast_arrays"](*arrays)
-    first = values[0]
-    return types.SimpleNamespace(values=values, shape=first.shape, size=first.size, nd=first.ndim)
-
-
-class _Archive(np.lib.npyio.NpzFile):
-    def __getitem__(self, key: str) -> Any:
-        return asarray(super().__getitem__(key))
-
-
-def load(file: Any, mmap_mode: Any = None, allow_pickle: bool | None = None) -> Any:
-    loaded = _host.call(np.load, file, mmap_mode, bool(allow_pickle))
-    if isinstance(loaded, np.lib.npyio.NpzFile):
-        loaded.__class__ = _Archive
-    return loaded
+    """This module if any argument is one of its arrays, and otherwise NumPy."""
+    return sys.modules[__name__] if any(isinstance(a, ndarray) for a in arrays) else np
 
 
 def fuse(function: Callable | None = None, *, kernel_name: str | None = None) -> Callable:
@@ -112,8 +90,8 @@ def fuse(function: Callable | None = None, *, kernel_name: str | None = None) ->
 def __getattr__(name: str) -> Any:
     value: Any
     if name in _NEED_A_COMPILER:
-        value = _modules.needs_cupy(name, _NEED_A_COMPILER[name])
+        value = _namespace.needs_cupy(name, _NEED_A_COMPILER[name])
     else:
-        value = _views.FUNCTIONS.get(name) or _host.counterpart(np, name)
+        value = _namespace.counterpart(np, name)
     globals()[name] = value
     return value

@@ -1,50 +1,37 @@
 """Run any NumPy function on device arrays: download, compute, write back, upload."""
 
 import contextlib
-import functools
 import threading
-import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from devarray import DeviceArray, _extend
-from devarray.cupy import _creation
+from devarray.cupy import _arithmetic, _placement, _selection
 
-_SCALARS = (int, float, complex, np.number, np.bool_)
-# Where CuPy's default differs from NumPy's: (the parameter's position, its name, its value).
-_DEFAULTS = {
-    "argsort": (2, "kind", "stable"),
-    "take": (4, "mode", "wrap"),
-    "put": (3, "mode", "wrap"),
-}
-# These describe arrays or dtypes, read no element, and give Python values.
-_DESCRIPTIONS = {
-    "can_cast", "common_type", "iscomplexobj", "isdtype", "isrealobj", "isscalar",
-    "issubdtype", "iterable", "ndim", "promote_types", "result_type", "shape",
-    "size",
-}  # fmt: skip
-_HOST_RESULTS = {
-    "base_repr", "binary_repr", "broadcast_shapes", "get_printoptions", "printoptions",
-    "set_printoptions",
-}  # fmt: skip
-# These change their first argument when they return None.
-_IN_PLACE = {
-    "at", "copyto", "fill_diagonal", "partition", "place", "put", "put_along_axis", "putmask",
-    "scatter", "shuffle", "sort",
-}  # fmt: skip
+# These change their first argument: all of it, or some elements.
+_REWRITING = {"byteswap", "nan_to_num", "partition", "shuffle", "sort"}
+_SCATTERING = {"copyto", "fill_diagonal", "place", "put_along_axis", "putmask"}
+# CuPy computes into new memory in C order, but for these. NumPy may return a view from the first.
+_COPYING = {"around", "diag", "round"}
+_KEEPING_ORDER = {"eye", "load", "nan_to_num", "pad", "roll"}
 # Any byte is a truth value, so these would take an unwritten bool for True.
-_JUDGES = {"all", "allclose", "any", "array_equal", "count_nonzero", "equal", "not_equal", "sum"}
-# Writing some elements rewrites the whole array, which must not undo another thread's write.
+_JUDGING = {
+    "all", "any", "argwhere", "count_nonzero", "flatnonzero", "max", "mean", "min", "nonzero", "sum"
+}  # fmt: skip
+_COMPARING = {"allclose", "array_equal", "array_equiv", "equal", "isclose", "not_equal"}
+
+# Kernels on one stream run in turn, so no write may fall between another's download and upload.
 WRITING = threading.RLock()
+_SCALARS = (int, float, complex, np.generic)
 
 
 class Mirrors:
     """Host copies of the device arrays in one call."""
 
     def __init__(self) -> None:
-        self.pairs: dict[int, tuple[Any, np.ndarray]] = {}
+        self.pairs: dict[int, tuple[DeviceArray, np.ndarray]] = {}
 
     def download(self, value: Any) -> Any:
         __tracebackhide__ = True
@@ -52,46 +39,51 @@ class Mirrors:
             return value
         if type(value) in (list, tuple):
             return type(value)(map(self.download, value))
+        if isinstance(value, slice):
+            bounds = self.download((value.start, value.stop, value.step))
+            return slice(*(x.item() if isinstance(x, np.ndarray) else x for x in bounds))
         if id(value) not in self.pairs:
-            if (array := _creation.on_device(value)) is None:
+            if (array := _placement.on_device(DeviceArray, value)) is None:
                 return value
             host = array.to_numpy()
             host.flags.writeable = not array.readonly
             self.pairs[id(value)] = array, host
         return self.pairs[id(value)][1]
 
-    def write_back(self, target: Any) -> None:
-        for array, host in self.pairs.values():
-            if host is target and host.flags.writeable:
-                array.copy_from_host(host)
+    def source_of(self, host: object) -> DeviceArray | None:
+        return next((array for array, mirror in self.pairs.values() if mirror is host), None)
 
-    def upload(self, result: Any, order: Any) -> Any:
+    def upload(self, cls: type[DeviceArray], result: Any, order: Any, *, copy: bool) -> Any:
         if isinstance(result, list | tuple):
-            parts = (self.upload(part, order) for part in result)
+            parts = (self.upload(cls, part, order, copy=copy) for part in result)
             return getattr(result, "_make", type(result))(parts)
-        if not isinstance(result, (np.ndarray, np.generic, *_SCALARS)):
+        if not isinstance(result, (np.ndarray, *_SCALARS)):
             return result
-        for array, host in self.pairs.values():
-            if result is host:  # NumPy returns what it was told to write to
-                self.write_back(host)
-                return array
-            is_view = getattr(result, "base", None) is host
+        for array, host in () if copy else self.pairs.values():
+            if result is host:
+                return _placement.on_device(cls, array)
+            is_view = isinstance(result, np.ndarray) and result.base is host
             if is_view and (view := _same_view(array, host, result)) is not None:
-                return view
-        return _creation.upload(np.asarray(result, order=order))
+                return _placement.on_device(cls, view)
+        return _placement.upload(cls, np.asarray(result, order=order))
+
+
+def download(value: Any) -> Any:
+    """`value`, with host copies in place of the device arrays in it."""
+    __tracebackhide__ = True
+    return Mirrors().download(value)
 
 
 def _same_view(array: DeviceArray, host: np.ndarray, part: Any) -> DeviceArray | None:
     """The view of `array` that `part` is of its compact copy, if strides can describe it."""
-    offset = part.ctypes.data - host.ctypes.data
-    strides = part.strides
+    offset, strides = part.ctypes.data - host.ctypes.data, part.strides
     if host.strides != array.strides:
-        if not part.size or part.itemsize != host.itemsize:
+        if not part.size:
             return None
 
         def index(byte: int) -> np.ndarray:
-            flat = byte // host.itemsize
-            return np.array(np.unravel_index(flat, host.shape, "F" if host.flags.fnc else "C"))
+            order: Any = "F" if host.flags.fnc else "C"
+            return np.array(np.unravel_index(byte // host.itemsize, host.shape, order))
 
         first = index(offset)
         axes = zip(part.shape, part.strides, strict=True)
@@ -100,116 +92,67 @@ def _same_view(array: DeviceArray, host: np.ndarray, part: Any) -> DeviceArray |
         lowest, highest = first + reaches.clip(max=0).sum(0), first + reaches.clip(min=0).sum(0)
         if (lowest < 0).any() or (highest >= host.shape).any():
             return None
-        offset, strides = int(first @ array.strides), [int(step @ array.strides) for step in steps]
-    bones = np.lib.stride_tricks.as_strided(_extend.skeleton(array), part.shape, strides)
-    return _extend.view(array, bones, part.dtype, offset)
+        offset = int(first @ array.strides) + offset % host.itemsize
+        strides = [int(step @ array.strides) for step in steps]
+    skeleton = np.lib.stride_tricks.as_strided(_extend.skeleton(array), part.shape, strides)
+    return _extend.view(array, skeleton, part.dtype, offset)
 
 
-def call(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+def call(cls: type[DeviceArray], function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a NumPy function. The arrays and scalars in its result are uploaded as `cls`."""
     __tracebackhide__ = True
-    owner = getattr(function, "__self__", None)
     name = getattr(function, "__name__", "")
-    name = owner.__name__ if name == "__call__" and isinstance(owner, np.ufunc) else name
-    with WRITING if name in _IN_PLACE else contextlib.nullcontext():
+    in_place = name in _REWRITING or name in _SCATTERING
+    writes = in_place or "out" in kwargs or len(args) > getattr(function, "nin", len(args))
+    with WRITING if writes else contextlib.nullcontext():
         mirrors = Mirrors()
-        args = tuple(map(mirrors.download, args))
+        args = mirrors.download(args)
         kwargs = {key: mirrors.download(value) for key, value in kwargs.items()}
-        if name in _DEFAULTS:
-            position, key, value = _DEFAULTS[name]
-            if len(args) <= position and kwargs.get(key) is None and "stable" not in kwargs:
-                kwargs[key] = value
-        if name in _JUDGES:
-            _require_written(args[:1] if name in ("all", "any", "sum") else args[:2])
+        if name in _JUDGING or name in _COMPARING:
+            require_written(args[: 1 + (name in _COMPARING)])
+        named = (kwargs[key] for key in ("a", "arr", "dst", "x") if key in kwargs)
+        first = args[0] if args else next(named, None)
+        others = _flattened([*args[1:], *kwargs.values()])
+        # What is written only in part is compared with this afterwards.
+        partial = [first] if name in _SCATTERING else others if "where" in kwargs else []
+        before = {id(host): host.copy() for host in partial if isinstance(host, np.ndarray)}
         # NumPy returns a scalar even when it has written to a 0-d argument.
         scalars = [(host, host.tobytes()) for _, host in mirrors.pairs.values() if not host.ndim]
+
         with np.errstate(all="ignore"):  # a GPU neither warns nor raises
-            result = function(*args, **kwargs)
-        for host, before in scalars:
-            if host is not result and host.tobytes() != before:
-                mirrors.write_back(host)
-        if result is None and name in _IN_PLACE:
-            named = (kwargs[key] for key in ("dst", "a", "arr", "x") if key in kwargs)
-            mirrors.write_back(args[0] if args else next(named))
-    # CuPy computes into C order, whatever the order of the inputs.
-    return mirrors.upload(result, None if "order" in kwargs or name == "load" else "C")
+            result = _arithmetic.as_on_a_gpu(function, name)(*args, **kwargs)
+
+        # NumPy returns what it was told to write to.
+        written = [host for host in _flattened([result]) if any(host is x for x in others)]
+        written += [host for host, contents in scalars if host.tobytes() != contents]
+        if in_place and (result is None or result is first):
+            written.append(first)
+        for host in written:
+            if (array := mirrors.source_of(host)) is not None and host.flags.writeable:
+                _write_back(array, host, before.get(id(host)))
+    order = None if "order" in kwargs or name in _KEEPING_ORDER else "C"
+    return mirrors.upload(cls, result, order, copy=name in _COPYING and not written)
 
 
-def _require_written(operands: tuple) -> None:
+def _flattened(values: Iterable[Any]) -> list[Any]:
+    return [part for value in values for part in (value if isinstance(value, tuple) else [value])]
+
+
+def _write_back(array: DeviceArray, host: np.ndarray, before: np.ndarray | None) -> None:
+    """Write all elements or, given what they were, only those that changed."""
+    with WRITING:
+        if before is None:
+            return _extend.write(array, host)
+        raw = np.dtype((np.void, host.itemsize))
+        changed = np.asarray(host.view(raw) != before.view(raw))
+        offsets = _selection.select(_extend.skeleton(array), changed)
+        _extend.write_elements(array, offsets, host[changed])
+
+
+def require_written(operands: Iterable[object]) -> None:
+    """Fail if a bool that was never written is about to pass for True."""
     __tracebackhide__ = True
     for host in operands:
         is_bool = isinstance(host, np.ndarray) and host.dtype.kind == "b"
-        if is_bool and (unwritten := _extend.holds_poison(host)).any():
+        if is_bool and (unwritten := _extend.holds_poison(np.asarray(host))).any():
             raise AssertionError(_extend.describe_unwritten(unwritten))
-
-
-def call_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    outputs = kwargs.get("out")
-    operands = *inputs, *(outputs if isinstance(outputs, tuple) else (outputs,))
-    for operand in operands if method == "__call__" else ():
-        if isinstance(operand, list | tuple) or (isinstance(operand, np.ndarray) and operand.ndim):
-            raise TypeError(
-                f"Unsupported type {type(operand)}: as in CuPy, host and device arrays do not "
-                "mix; convert one with cp.asarray() or .get()"
-            )
-    if method == "at" and getattr(inputs[0], "readonly", False):  # NumPy does not check
-        raise ValueError("the array is read-only; write to a .copy() of it")
-    return call(getattr(ufunc, method), *inputs, **kwargs)
-
-
-class Ufunc:
-    def __init__(self, ufunc: np.ufunc) -> None:
-        self._ufunc, self.name = ufunc, ufunc.__name__
-
-    def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
-        return call_ufunc(self._ufunc, "__call__", *inputs, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(object.__getattribute__(self, "_ufunc"), name)
-        return functools.partial(call_ufunc, self._ufunc, name) if callable(value) else value
-
-    def __repr__(self) -> str:
-        return f"<ufunc 'cupy_{self.name}'>"
-
-
-class _Indexer:
-    """`r_`, `mgrid` and the like."""
-
-    def __init__(self, source: Any) -> None:
-        self._source = source
-
-    def __getitem__(self, key: Any) -> Any:
-        return call(self._source.__getitem__, key)
-
-
-def _describe(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    def stand_in(value: Any) -> Any:
-        if not isinstance(value, DeviceArray):
-            return value
-        return np.broadcast_to(np.zeros((), value.dtype), value.shape)
-
-    if function is np.size:  # its second argument is a value
-        args = (*args[:1], *Mirrors().download(args[1:]))
-    named = {key: value if key == "axis" else stand_in(value) for key, value in kwargs.items()}
-    return function(*map(stand_in, args), **named)
-
-
-def _on_host(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    return function(*Mirrors().download(args), **kwargs)
-
-
-def counterpart(module: types.ModuleType, name: str) -> Any:
-    """What `name` of a NumPy module is for device arrays."""
-    value = None if name.startswith("_") else getattr(module, name, module)
-    if name.startswith("_") or isinstance(value, types.ModuleType):
-        raise AttributeError(
-            f"devarray.cupy has no {name!r}; use NumPy or SciPy on cp.asnumpy(array), or real CuPy"
-        )
-    if isinstance(value, np.ufunc):
-        return Ufunc(value)
-    if name in ("r_", "c_", "mgrid", "ogrid"):
-        return _Indexer(value)
-    if isinstance(value, type) or not callable(value):
-        return value
-    runner = _describe if name in _DESCRIPTIONS else _on_host if name in _HOST_RESULTS else call
-    return functools.update_wrapper(functools.partial(runner, value), value, updated=())

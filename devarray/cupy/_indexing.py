@@ -1,101 +1,166 @@
-"""Indexing and assignment with CuPy's rules."""
+"""Indexing and assignment with CuPy's rules. Only the selected elements move."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
 from devarray import DeviceArray, _extend
-from devarray.cupy import _creation, _host
+from devarray.cupy import _arithmetic, _host, _placement, _selection
+from devarray.cupy._placement import Array
+
+_BASIC = (int, slice, type(None), type(...), str, np.integer)
 
 
-def _is_basic(key: Any) -> bool:
-    """Whether `key` gives a view."""
+def _gives_view(key: object) -> bool:
+    if isinstance(key, tuple):
+        return all(isinstance(item, _BASIC) and type(item) is not bool for item in key)
     if isinstance(key, list):
         return bool(key) and all(isinstance(name, str) for name in key)
-    return all(
-        item is None
-        or item is ...
-        or type(item) is int
-        or isinstance(item, slice | str | np.integer)
-        for item in (key if isinstance(key, tuple) else (key,))
-    )
+    return isinstance(key, _BASIC) and type(key) is not bool
 
 
-def get(a: Any, key: Any) -> Any:
-    if _is_basic(key):
-        return DeviceArray.__getitem__(a, key)
-    return _host.call(lambda host, key: np.array(host[_wrapped(key, host.shape)]), a, key)
+def get_item(a: Array, key: object) -> Array:
+    __tracebackhide__ = True
+    return DeviceArray.__getitem__(a, key) if _gives_view(key) else _gather(a, _offsets(a, key))
 
 
-def put(a: Any, key: Any, value: Any) -> None:
-    if _is_basic(key):
+def set_item(a: DeviceArray, key: object, value: object) -> None:
+    __tracebackhide__ = True
+    if _gives_view(key):
         return assign(DeviceArray.__getitem__(a, key), value)
-
-    def scatter(host: np.ndarray, key: Any, value: Any) -> None:
-        host[_wrapped(key, host.shape)] = _creation.cast(value, host.dtype)
-
-    _host.call(scatter, a, key, value)
+    offsets = _offsets(a, key)
+    _scatter(a, offsets, _broadcast(host_values(value, a.dtype), offsets.shape))
 
 
-def assign(target: Any, value: Any) -> None:
-    source = _creation.on_device(value)
+def assign(target: DeviceArray, value: object) -> None:
+    """`target[...] = value`."""
+    __tracebackhide__ = True
+    source: Any = _placement.on_device(DeviceArray, value)
     if source is None or not (
         (source.shape, source.dtype) == (target.shape, target.dtype)
         and _extend.ordinal_of(source) == _extend.ordinal_of(target)
     ):
-        host = _host.Mirrors().download(value if source is None else source)
-        host = _creation.cast(host, target.dtype)
-        while host.ndim > target.ndim and len(host) == 1:
-            host = host[0, ...]
-        source = np.broadcast_to(host, target.shape)
+        values = host_values(value if source is None else source, target.dtype)
+        source = _broadcast(values, target.shape)
     with _host.WRITING:
         _extend.write(target, source)
 
 
-def _wrapped(key: Any, shape: tuple[int, ...]) -> tuple:
-    """`key` with its integer arrays wrapped around, which CuPy does instead of raising."""
-    items = [
-        np.asarray(item, None if len(item) else int) if isinstance(item, list | tuple) else item
-        for item in (key if isinstance(key, tuple) else (key,))
-    ]
-    widths = [
-        0 if item is None or item is ... else np.ndim(item) if np.asarray(item).dtype == bool else 1
-        for item in items
-    ]
-    axis = 0
-    for position, (item, width) in enumerate(zip(items, widths, strict=True)):
-        if (
-            isinstance(item, np.ndarray)
-            and item.dtype.kind in "iu"
-            and axis < len(shape)
-            and shape[axis]
-        ):
-            items[position] = item.astype(np.int64) % shape[axis]
-        axis += max(0, len(shape) - sum(widths)) if item is ... else width
-    return tuple(items)
+def host_values(value: object, dtype: np.dtype | None, order: Any = None) -> np.ndarray:
+    """`value` on the host. Device data is cast as a kernel does it, and the rest as NumPy does."""
+    __tracebackhide__ = True
+    mirrors = _host.Mirrors()
+    host = mirrors.download(value)
+    if mirrors.pairs and dtype is not None:
+        if dtype.kind != "b":
+            _host.require_written([host])
+        host = _arithmetic.cast(host, dtype)
+    with np.errstate(all="ignore"):
+        return np.asarray(host, dtype, order)
 
 
-class Flat:
+def take(a: Array, indices: Any, axis: int | None, out: Array | None, mode: str) -> Array:
+    __tracebackhide__ = True
+    skeleton, indices = np.atleast_1d(_extend.skeleton(a)), _host.download(indices)
+    if axis is None:
+        offsets = _selection.select_flat(skeleton, indices, mode)
+    else:
+        axis = np.lib.array_utils.normalize_axis_index(axis, skeleton.ndim)
+        indices = _selection.in_range(indices, skeleton.shape[axis], mode)
+        offsets = _selection.select(skeleton, (*[slice(None)] * axis, indices))
+    if out is None:
+        return _gather(a, offsets)
+    out.copy_from_host(_read(a, offsets))
+    return out
+
+
+def put(a: DeviceArray, indices: Any, values: object, mode: str) -> None:
+    __tracebackhide__ = True
+    offsets = _selection.select_flat(_extend.skeleton(a), _host.download(indices), mode)
+    if (host := host_values(values, a.dtype)).size:
+        _scatter(a, offsets, np.resize(host, offsets.shape))
+
+
+def apply_at(ufunc: np.ufunc, a: DeviceArray, key: object, *operand: object) -> None:
+    """`ufunc.at`."""
+    __tracebackhide__ = True
+    selected = _offsets(a, key)
+    offsets, positions = np.unique(selected, return_inverse=True)
+    # Flat, because NumPy misreads an operand that it has to broadcast to the indices.
+    operands = [
+        _broadcast(np.asarray(x), selected.shape).ravel() if np.ndim(x) else x
+        for x in _host.download(operand)
+    ]
+    with _host.WRITING, np.errstate(all="ignore"):
+        values = _read(a, offsets)
+        ufunc.at(values, positions.ravel(), *operands)
+        _scatter(a, offsets, values)
+
+
+class Flat(Generic[Array]):
     """`a.flat`."""
 
-    def __init__(self, base: Any) -> None:
+    def __init__(self, base: Array) -> None:
         self.base = base
 
     def __len__(self) -> int:
         return self.base.size
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.base.flatten())
+    def __iter__(self) -> Iterator[Array]:
+        return self.copy().__iter__()
 
-    def __getitem__(self, key: Any) -> Any:
-        return _host.call(lambda host, key: host.flat[key], self.base, key)
+    def __getitem__(self, key: object) -> Array:
+        return take(self.base, self._indices(key), None, None, "raise")
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        def scatter(host: np.ndarray, key: Any, value: Any) -> None:
-            host.flat[key] = value
+    def __setitem__(self, key: object, value: object) -> None:
+        put(self.base, self._indices(key), value, "raise")
 
-        _host.call(scatter, self.base, key, value)
+    def copy(self) -> Array:
+        """The elements in a new 1-d array."""
+        return self[:]
 
-    def copy(self) -> Any:
-        return self.base.flatten()
+    def _indices(self, key: object) -> np.ndarray:
+        if isinstance(key, tuple | bool):
+            raise IndexError("unsupported iterator index; pass an integer, a slice or an array")
+        if key is ...:
+            key = slice(None)
+        if isinstance(key, slice):
+            return np.arange(*key.indices(len(self)))
+        index = np.asarray(_host.download(key))
+        return np.arange(len(self))[index] if index.dtype.kind == "b" else index
+
+
+def _offsets(a: DeviceArray, key: object) -> np.ndarray:
+    __tracebackhide__ = True
+    items = _host.download(key if isinstance(key, tuple) else (key,))
+    _host.require_written(items)
+    return _selection.select(_extend.skeleton(a), items)
+
+
+def _read(a: DeviceArray, offsets: np.ndarray) -> np.ndarray:
+    __tracebackhide__ = True
+    return _extend.read_elements(a, offsets.ravel()).reshape(offsets.shape)
+
+
+def _gather(a: Array, offsets: np.ndarray) -> Array:
+    __tracebackhide__ = True
+    return _placement.upload(type(a), _read(a, offsets))
+
+
+def _scatter(a: DeviceArray, offsets: np.ndarray, values: np.ndarray) -> None:
+    with _host.WRITING:
+        _extend.write_elements(a, offsets.ravel(), values.ravel())
+
+
+def _broadcast(host: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if not host.ndim:  # np.broadcast_to takes several microseconds
+        return np.ndarray(shape, host.dtype, host, 0, (0,) * len(shape))
+    while host.ndim > len(shape) and len(host) == 1:
+        host = host[0, ...]
+    try:
+        return np.broadcast_to(host, shape)
+    except ValueError:
+        raise ValueError(
+            f"could not broadcast input array from shape {host.shape} into shape {shape}"
+        ) from None

@@ -1,60 +1,57 @@
-"""cupy.ndarray: a DeviceArray with CuPy's spellings, casting and broadcasting."""
+"""cupy.ndarray, a DeviceArray with CuPy's spellings, casting and broadcasting, and cupy.array."""
 
-import contextlib
 import functools
 import math
 import operator
 import pickle
-import sys
-from collections.abc import Callable
-from typing import Any, Self
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, Self, SupportsIndex
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
 
 from devarray import DeviceArray, _extend
-from devarray._extend import parse_shape
-from devarray.cupy import _creation, _host, _indexing
+from devarray._extend import StreamLike
+from devarray.cupy import _host, _indexing, _placement
+from devarray.cupy._arithmetic import supported
+from devarray.cupy._placement import create, order_of
 from devarray.cupy.cuda import device, memory, stream
 
-_COMPUTED = (
-    "all", "any", "argmax", "argmin", "argpartition", "argsort", "byteswap", "choose", "clip",
-    "compress", "conj", "conjugate", "cumprod", "cumsum", "dot", "max", "mean", "min", "nonzero",
-    "partition", "prod", "put", "repeat", "round", "searchsorted", "sort", "std", "sum", "take",
-    "trace", "var",
-)  # fmt: skip
-_ON_THE_HOST = (
-    "__bool__", "__complex__", "__contains__", "__float__", "__format__", "__int__", "__str__",
-    "item", "tobytes", "tofile", "tolist",
-)  # fmt: skip
+Shape = SupportsIndex | Sequence[SupportsIndex]
+
+# For each of NumPy's modules, ours. The package fills this in, for np.sum(a) and the like.
+NAMESPACES: dict[types.ModuleType, types.ModuleType] = {}
 
 
 class ndarray(NDArrayOperatorsMixin, _extend.ExtensibleArray):
+    """An array in device memory, as CuPy spells it. Given no `memptr`, it starts out as poison."""
+
     __module__ = "devarray.cupy"
     __slots__ = ()
     __array_priority__ = 100
 
     def __new__(
         cls,
-        shape: Any,
-        dtype: Any = float,
-        memptr: Any = None,
-        strides: Any = None,
-        order: str = "C",
-    ) -> Any:
+        shape: Shape,
+        dtype: DTypeLike | None = float,
+        memptr: memory.MemoryPointer | None = None,
+        strides: Sequence[int] | None = None,
+        order: str | None = "C",
+    ) -> Self:
         if memptr is None:
             if strides is not None:
                 raise ValueError("strides need a memptr; allocate one with cp.cuda.alloc()")
-            return cls.empty(
-                shape, np.dtype(dtype), order=_creation._order(order), **_creation._place()
-            )
-        shape, dtype = parse_shape(shape), np.dtype(dtype)
-        if strides is not None and len(strides := parse_shape(strides)) != len(shape):
-            raise ValueError(f"strides {strides} do not suit shape {shape}; give one for each axis")
-        if strides is None and _creation._order(order) == "F":
-            strides = tuple(dtype.itemsize * math.prod(shape[:axis]) for axis in range(len(shape)))
+            return create(cls.empty, shape, supported(dtype), order=order_of(order))
+        shape, dtype = _extend.parse_shape(shape), np.dtype(dtype)
+        if strides is None and order_of(order) == "F":
+            strides = [dtype.itemsize * math.prod(shape[:axis]) for axis in range(len(shape))]
+        steps = None if strides is None else _extend.parse_shape(strides)
+        if steps is not None and len(steps) != len(shape):
+            raise ValueError(f"strides {steps} do not suit shape {shape}; give one for each axis")
         readonly = memptr.mem.readonly
-        return _extend.wrap_pointer(cls, memptr.ptr, shape, dtype, strides, readonly, memptr)
+        return _extend.wrap_pointer(cls, memptr.ptr, shape, dtype, steps, readonly, memptr)
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
@@ -66,178 +63,364 @@ class ndarray(NDArrayOperatorsMixin, _extend.ExtensibleArray):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        return _host.call_ufunc(ufunc, method, *inputs, **kwargs)
+        return call_ufunc(ufunc, method, *inputs, **kwargs)
 
-    def __array_function__(self, function: Any, types: Any, args: tuple, kwargs: dict) -> Any:
+    def __array_function__(
+        self, function: Callable, types: object, args: tuple, kwargs: dict[str, object]
+    ) -> Any:
         __tracebackhide__ = True
-        name, cupy = function.__name__, sys.modules["devarray.cupy"]
         if kwargs.get("device", "") is None:  # NumPy adds it to a call with like=
             del kwargs["device"]
-        for ours, numpys in ((cupy, np), (cupy.lib.stride_tricks, np.lib.stride_tricks)):
-            if getattr(numpys, name, None) is function:
-                return getattr(ours, name)(*args, **kwargs)
-        return _host.call(function, *args, **kwargs)
+        for numpys, ours in NAMESPACES.items():
+            if getattr(numpys, function.__name__, None) is function:
+                return getattr(ours, function.__name__)(*args, **kwargs)
+        return call(function, *args, **kwargs)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        raise TypeError("Implicit conversion to a NumPy array is not allowed; call .get()")
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise TypeError(
+            "Implicit conversion to a NumPy array is not allowed. Please use `.get()` for that"
+        )
 
     # Moving
 
     def get(
-        self, stream: Any = None, order: Any = "C", out: Any = None, blocking: bool = True
+        self,
+        stream: StreamLike | None = None,
+        order: Any = "C",
+        out: np.ndarray | None = None,
+        blocking: bool = True,
     ) -> np.ndarray:
+        """Wait, check the array, and copy it to the host."""
         __tracebackhide__ = True
-        if out is None and (order := order.upper()) in ("C", "F") and order != self._order():
-            out = np.empty(self.shape, self.dtype, order)
-        return self.to_numpy(out=out, stream=stream)
+        host = self.to_numpy(out=out, stream=stream)
+        return np.asarray(host, None, order) if out is None else out
 
-    def set(self, arr: np.ndarray, stream: Any = None) -> None:
+    def set(self, arr: np.ndarray, stream: StreamLike | None = None) -> None:
+        """Overwrite the array with a host array of the same shape and dtype."""
         if not isinstance(arr, np.ndarray):
-            raise TypeError(
-                f"set() takes a numpy.ndarray, not {type(arr).__name__}; assign to a[...]"
-            )
-        self.copy_from_host(arr, stream=stream)
+            raise TypeError(f"Only numpy.ndarray can be set, not {type(arr)}; assign to a[...]")
+        with _host.WRITING:
+            self.copy_from_host(arr, stream=stream)
 
     def fill(self, value: Any) -> None:
-        if np.ndim(value):
-            raise ValueError("fill() takes a scalar; assign an array to a[...]")
-        self[...] = value
+        """Set every element to one value."""
+        if not isinstance(value, int | float) and np.ndim(value):
+            raise ValueError("a non-scalar array cannot be used for fill; assign it to a[...]")
+        _indexing.assign(self, value)
 
-    def copy(self, order: str = "C") -> Any:
-        return _creation.array(self, order=order)
+    def copy(self, order: str = "C") -> "ndarray":
+        """A copy on the current device."""
+        return _converted(self, self.dtype, order_of(order, "K"))
 
-    def __copy__(self) -> Any:
+    def __copy__(self) -> "ndarray":
         return self.copy("K")
+
+    def __deepcopy__(self, memo: dict) -> "ndarray":
+        with self.device:
+            return self.copy("K")
 
     def astype(
         self,
-        dtype: Any,
-        order: str = "K",
+        dtype: DTypeLike | None,
+        order: str | None = "K",
         casting: Any = None,
-        subok: Any = None,
+        subok: bool | None = None,
         copy: bool = True,
-    ) -> Any:
+    ) -> "ndarray":
+        """The elements as another dtype, converted as a GPU does it."""
+        dtype = np.dtype(dtype)
         if casting is not None and not np.can_cast(self.dtype, dtype, casting):
             raise TypeError(
-                f"Cannot cast {self.dtype} to {np.dtype(dtype)} by the rule {casting!r}"
+                f"Cannot cast array data from {self.dtype!r} to {dtype!r} according to the rule "
+                f"{casting!r}"
             )
-        return _creation.array(self, np.dtype(dtype), copy or None, order, bool(subok))
+        return array(self, dtype, copy or None, order, bool(subok))
 
-    def __reduce__(self) -> Any:
-        return _creation.array, (self.get(order="A"),)
+    def __reduce__(self) -> tuple[Callable, tuple[np.ndarray]]:
+        return array, (self.get(order="A"),)
 
-    def __deepcopy__(self, memo: dict) -> Any:
-        with self.device:
-            return self.copy("K")
+    def dumps(self) -> bytes:
+        """The array as a pickle."""
+        return pickle.dumps(self)
 
     def __bytes__(self) -> bytes:
         return self.get().tobytes()
 
-    def dumps(self) -> bytes:
-        return pickle.dumps(self)
-
-    def ptp(self, *args: Any, **kwargs: Any) -> Any:
-        return _host.call(np.ptp, self, *args, **kwargs)
-
     def __index__(self) -> int:
         if self.ndim or self.dtype.kind not in "iu":
-            raise TypeError("only a 0-d integer array can be used as an index")
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
         return operator.index(self.to_numpy())
 
     def __repr__(self) -> str:
         return DeviceArray.__repr__(self) if self.closed else repr(self.to_numpy())
 
-    def _order(self) -> str:
-        flags = self.flags
-        return "F" if flags.f_contiguous and not flags.c_contiguous else "C"
-
     # Describing
 
     @property
-    def device(self) -> Any:
+    def device(self) -> device.Device:
+        """The device that holds the array."""
         return device.Device(_extend.ordinal_of(self))
 
     @property
     def data(self) -> memory.MemoryPointer:
+        """A pointer to the first element."""
         return memory.pointer_to(self)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return super().shape
-
-    @shape.setter
-    def shape(self, shape: Any) -> None:
+    def _set_shape(self, shape: Shape) -> None:
         reshaped = self.reshape(shape)
         if _extend.address_of(reshaped) != _extend.address_of(self):
             raise AttributeError("Incompatible shape for in-place modification; use .reshape()")
         _extend.relayout(self, reshaped)
 
-    def _export_stream(self) -> int:
-        """CuPy's arrays belong to no stream; they are ordered on the current one."""
-        current = stream.current(_extend.ordinal_of(self))
-        return (current and current.ptr) or 1
+    shape = property(
+        vars(DeviceArray)["shape"].fget,
+        _set_shape,
+        doc="The length of each axis. Setting it reshapes in place.",
+    )
+    _export_stream = stream.ordering_handle
 
-    def toDlpack(self) -> Any:
+    def toDlpack(self) -> object:
+        """A DLPack capsule."""
         return self.__dlpack__()
+
+    # Indexing
+
+    __getitem__ = _indexing.get_item
+    __setitem__ = _indexing.set_item
+    flat = property(_indexing.Flat, doc="The elements in C order, for indexing and iterating.")
+
+    def take(
+        self, indices: object, axis: int | None = None, out: Self | None = None, mode: str = "wrap"
+    ) -> Self:
+        """The elements at `indices` along an axis, or of the flattened array."""
+        return _indexing.take(self, indices, axis, out, mode)
+
+    def put(self, indices: object, values: object, mode: str = "wrap") -> None:
+        """Write `values`, repeated as needed, at `indices` of the flattened array."""
+        _indexing.put(self, indices, values, mode)
 
     # Viewing
 
-    def __getitem__(self, key: Any) -> Any:
-        return _indexing.get(self, key)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        _indexing.put(self, key, value)
-
-    def reshape(self, *shape: Any, order: Any = "C", copy: bool | None = None) -> Self:
-        order = self._order() if order.upper() == "A" else order.upper()
+    def reshape(self, *shape: Any, order: Any = "C", copy: bool | None = None) -> Any:
+        """A view if strides can describe the new shape, and otherwise a copy."""
+        order = _dense_order(self, "A") if order_of(order) == "A" else order_of(order)
         if not copy:
-            with contextlib.suppress(*[ValueError] * (copy is None)):
+            try:
                 return DeviceArray.reshape(self, *shape, order=order)
+            except ValueError:
+                if copy is not None:
+                    raise
         return DeviceArray.reshape(self.copy(order), *shape, order=order)
 
-    def ravel(self, order: str = "C") -> Self:
-        return self.transpose(_creation.axes_by_stride(self, order)).reshape(-1)
+    def ravel(self, order: str = "C") -> "ndarray":
+        """The elements in a contiguous 1-d array: a view if they lie so already."""
+        ordered = self.transpose(_reading_order(self, order))
+        return (ordered if ordered.flags.c_contiguous else ordered.copy()).reshape(-1)
 
-    def flatten(self, order: str = "C") -> Self:
-        return self.transpose(_creation.axes_by_stride(self, order)).copy().reshape(-1)
+    def flatten(self, order: str = "C") -> "ndarray":
+        """The elements in a new 1-d array."""
+        return self.transpose(_reading_order(self, order)).copy().reshape(-1)
 
     def _part(self, name: str) -> Any:
-        if self.dtype.kind == "c":
-            dtype = np.finfo(self.dtype).dtype
-            return _extend.view(
-                self, _extend.skeleton(self), dtype, dtype.itemsize * (name == "imag")
-            )
-        return self if name == "real" else _creation.zeros_like(self)
+        if self.dtype.kind != "c":
+            return self if name == "real" else create(ndarray.zeros, self.shape, self.dtype)
+        dtype = np.finfo(self.dtype).dtype
+        return _extend.view(self, _extend.skeleton(self), dtype, dtype.itemsize * (name == "imag"))
 
-    def _set_part(self, value: Any, name: str) -> None:
+    def _set_part(self, value: object, name: str) -> None:
         if name == "imag" and self.dtype.kind != "c":
-            raise TypeError(f"a {self.dtype} array has no imaginary part to set")
-        self._part(name)[...] = value
+            raise TypeError(f"a {self.dtype} array does not have imaginary part to set")
+        _indexing.assign(self._part(name), value)
 
     real = property(
-        functools.partial(_part, name="real"), functools.partial(_set_part, name="real")
+        functools.partial(_part, name="real"),
+        functools.partial(_set_part, name="real"),
+        doc="A view of the real parts.",
     )
     imag = property(
-        functools.partial(_part, name="imag"), functools.partial(_set_part, name="imag")
+        functools.partial(_part, name="imag"),
+        functools.partial(_set_part, name="imag"),
+        doc="A view of the imaginary parts; new zeros if there are none.",
     )
-    flat = property(_indexing.Flat)
 
     @property
     def mT(self) -> Self:
+        """A view with the last two axes swapped."""
         return _extend.view(self, _extend.skeleton(self).mT)
 
 
-def _forward(names: tuple[str, ...], run: Callable[..., Any]) -> None:
+def call(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a NumPy function on device arrays."""
+    __tracebackhide__ = True
+    return _host.call(ndarray, function, *args, **kwargs)
+
+
+class HostOperand(np.ndarray):
+    """A host array of our own making, which ufuncs accept."""
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    if method == "at" and isinstance(inputs[0], DeviceArray):
+        return _indexing.apply_at(ufunc, *inputs, **kwargs)
+    if method != "__call__":
+        return call(getattr(ufunc, method), *inputs, **kwargs)
+    outputs = kwargs.get("out")
+    for operand in *inputs, *(outputs if isinstance(outputs, tuple) else (outputs,)):
+        on_host = isinstance(operand, np.ndarray) and not isinstance(operand, HostOperand)
+        if isinstance(operand, list | tuple) or (on_host and np.ndim(operand)):
+            raise TypeError(
+                f"Unsupported type {type(operand)}: as in CuPy, host and device arrays do not "
+                "mix; convert one with cp.asarray() or .get()"
+            )
+    return call(ufunc, *inputs, **kwargs)
+
+
+def array(
+    obj: object,
+    dtype: DTypeLike | None = None,
+    copy: bool | None = True,
+    order: str | None = "K",
+    subok: bool = False,
+    ndmin: int = 0,
+    *,
+    blocking: bool = False,
+) -> ndarray:
+    """An array on the current device with the values of `obj`."""
+    __tracebackhide__ = True
+    if subok:
+        raise NotImplementedError("subok is not supported, as in CuPy; leave it out")
+    order, dtype = order_of(order, "K"), None if dtype is None else np.dtype(dtype)
+    result = _placement.on_device(ndarray, obj)
+    if result is None or copy or not _suits(result, dtype, order):
+        if copy is False:
+            raise ValueError("Unable to avoid copy while creating an array as requested")
+        if result is None:
+            in_order = order if isinstance(obj, np.ndarray) or order == "F" else "C"
+            result = _placement.upload(ndarray, _indexing.host_values(obj, dtype, in_order))
+        else:
+            result = _converted(result, result.dtype if dtype is None else dtype, order)
+    return result[(None,) * (ndmin - result.ndim)] if ndmin > result.ndim else result
+
+
+array.__module__ = "devarray.cupy"  # pickles name this function, so give its public home
+
+
+def _suits(a: ndarray, dtype: np.dtype | None, order: str) -> bool:
+    if order != "K":
+        flags = a.flags
+        if not ((order != "F" and flags.c_contiguous) or (order != "C" and flags.f_contiguous)):
+            return False
+    here = _extend.ordinal_of(a) == _extend.current_ordinal()
+    return here and (dtype is None or a.dtype == dtype)
+
+
+def _converted(a: ndarray, dtype: np.dtype, order: str) -> ndarray:
+    """A copy on the current device."""
+    __tracebackhide__ = True
+    dense = _dense_order(a, order)
+    if dense and dtype == a.dtype and _extend.ordinal_of(a) == _extend.current_ordinal():
+        return create(_extend.copy_of, a, dense)
+    result = shaped_like(a, a.shape, order, functools.partial(ndarray, dtype=dtype))
+    _indexing.assign(result, a)
+    return result
+
+
+def shaped_like(
+    a: DeviceArray | np.ndarray, shape: tuple[int, ...], order: str, make: Callable[..., ndarray]
+) -> ndarray:
+    """`make(shape, order=)`, laid out in `order`, which may refer to the layout of `a`."""
+    dense = "C" if order == "K" and len(shape) != a.ndim else _dense_order(a, order)
+    if dense:
+        return make(shape, order=dense)
+    axes = sorted(range(a.ndim), key=lambda axis: -abs(a.strides[axis]))
+    made = make([shape[axis] for axis in axes], order="C")
+    return made if axes == sorted(axes) else made.transpose(np.argsort(axes))
+
+
+def _dense_order(a: DeviceArray | np.ndarray, order: str) -> str:
+    """'C' or 'F'; '' where 'K' means neither."""
+    if order in "CF":
+        return order
+    flags = a.flags
+    return "C" if flags.c_contiguous else "F" if flags.f_contiguous else "C" * (order == "A")
+
+
+def _reading_order(a: ndarray, order: str) -> Sequence[int]:
+    """The axes, slowest first, in which `ravel` goes through `a`."""
+    if dense := _dense_order(a, order_of(order)):
+        return range(a.ndim)[:: -1 if dense == "F" else 1]
+    # A stride of 0 says nothing, so no simple sort will do. NumPy's iterator has the rule.
+    skeleton = np.lib.stride_tricks.as_strided(_extend.skeleton(a), [2] * a.ndim, a.strides)
+    blank = np.nditer([skeleton, None], op_dtypes=[None, np.uint8]).operands[1]
+    return sorted(range(a.ndim), key=lambda axis: -blank.strides[axis])
+
+
+def index_of_extreme(
+    function: Callable,
+    a: object,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    out: ndarray | None = None,
+    keepdims: bool = False,
+) -> ndarray:
+    """`argmax` and its kin, which take a dtype in CuPy."""
+    result = call(function, a, axis, keepdims=keepdims)
+    if out is None:
+        return result if dtype is None else result.astype(dtype, copy=False)
+    if out.shape != result.shape:
+        raise ValueError(f"Out shape is mismatched: it is {out.shape}, and must be {result.shape}")
+    out[...] = result
+    return out
+
+
+def _define(names: Iterable[str], run: Callable[..., object]) -> None:
+    """Give ndarray methods that call `run` with NumPy's of the same name."""
     for name in names:
-        method = functools.partialmethod(run, getattr(np.ndarray, name))
-        setattr(ndarray, name, method)
+        # NumPy has dropped the method ptp, and CuPy has not.
+        setattr(ndarray, name, _method(run, np.ptp if name == "ptp" else getattr(np.ndarray, name)))
 
 
-_forward(_COMPUTED, lambda a, method, /, *args, **kwargs: _host.call(method, a, *args, **kwargs))
-_forward(_ON_THE_HOST, lambda a, method, /, *args, **kwargs: method(a.to_numpy(), *args, **kwargs))
-_forward(
-    ("diagonal", "squeeze", "swapaxes"),
-    lambda a, method, /, *args, **kwargs: _extend.view(
-        a, method(_extend.skeleton(a), *args, **kwargs)
-    ),
-)
+def _method(run: Callable[..., object], numpys: Callable) -> Callable:
+    @functools.wraps(numpys, ("__name__", "__doc__"), ())
+    def method(*args: object, **kwargs: object) -> object:
+        __tracebackhide__ = True
+        return run(numpys, *args, **kwargs)
+
+    return method
+
+
+def _as_python(method: Callable, a: ndarray, /, *args: object, **kwargs: object) -> object:
+    __tracebackhide__ = True
+    host = a.to_numpy()
+    if method.__name__ not in ("__format__", "__str__", "tobytes", "tofile"):
+        _host.require_written([host])
+    return method(host, *_host.download(args), **kwargs)
+
+
+def _as_view(method: Callable, a: ndarray, /, *args: object, **kwargs: object) -> ndarray:
+    return _extend.view(a, method(_extend.skeleton(a), *args, **kwargs))
+
+
+def _extreme(
+    method: Callable,
+    a: ndarray,
+    axis: int | None = None,
+    out: ndarray | None = None,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+) -> ndarray:
+    return index_of_extreme(method, a, axis, dtype, out, keepdims)
+
+
+_define((
+    "all", "any", "argpartition", "argsort", "byteswap", "choose", "clip", "compress", "conj",
+    "conjugate", "cumprod", "cumsum", "dot", "max", "mean", "min", "nonzero", "partition", "prod",
+    "ptp", "repeat", "round", "searchsorted", "sort", "std", "sum", "trace", "var",
+), call)  # fmt: skip
+_define((
+    "__bool__", "__complex__", "__contains__", "__float__", "__format__", "__int__", "__str__",
+    "item", "tobytes", "tofile", "tolist",
+), _as_python)  # fmt: skip
+_define(("diagonal", "squeeze", "swapaxes"), _as_view)
+_define(("argmax", "argmin"), _extreme)

@@ -15,7 +15,7 @@ def install() -> None:
     if present is not sys.modules[_PACKAGE] and hasattr(present, "ndarray"):
         raise RuntimeError(
             "the real CuPy is already imported, so devarray cannot stand in for it; "
-            "stand in before anything imports cupy"
+            "call devarray.cupy.stand_in() before anything imports cupy"
         )
     for alias, module in _aliases().items():
         sys.modules[alias] = module

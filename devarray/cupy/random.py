@@ -9,6 +9,7 @@ import numpy as np
 
 from devarray import DeviceArray
 from devarray.cupy import _host
+from devarray.cupy._ndarray import call
 
 _OWN_DTYPE = ("randint", "integers")
 _BELOW_ONE = ("rand", "random", "random_sample")
@@ -17,7 +18,7 @@ _BELOW_ONE = ("rand", "random", "random_sample")
 def _draw(method: Callable, /, *args: Any, **kwargs: Any) -> Any:
     name = method.__name__
     if name in _OWN_DTYPE or name == "shuffle":
-        return _host.call(method, *args, **kwargs)
+        return call(method, *args, **kwargs)
     dtype, out = kwargs.pop("dtype", None), kwargs.pop("out", None)
     kwargs.pop("method", None)  # it chooses among algorithms for one distribution
     for position, argument in enumerate(args):
@@ -38,7 +39,7 @@ def _draw(method: Callable, /, *args: Any, **kwargs: Any) -> Any:
             return np.minimum(values, np.nextafter(values.dtype.type(1), 0))
         return values
 
-    drawn = _host.call(sample, *args, **kwargs)
+    drawn = call(sample, *args, **kwargs)
     if out is None:
         return drawn
     out.set(drawn.get())
@@ -46,7 +47,7 @@ def _draw(method: Callable, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Source:
-    _numpy: Any
+    _numpy: np.random.RandomState | np.random.Generator
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(object.__getattribute__(self, "_numpy"), name)
@@ -54,15 +55,20 @@ class _Source:
 
 
 class RandomState(_Source):
-    def __init__(self, seed: Any = None, method: object = None) -> None:
+    """The distributions of `numpy.random.RandomState`, as device arrays."""
+
+    def __init__(self, seed: object = None, method: object = None) -> None:
         self.seed(seed)
 
-    def seed(self, seed: Any = None) -> None:
-        seed = None if seed is None else np.ravel(_host.Mirrors().download(seed))
-        self._numpy = np.random.RandomState(np.random.MT19937(seed))
+    def seed(self, seed: object = None) -> None:
+        """Start again from a seed."""
+        words = None if seed is None else np.ravel(_host.download(seed))
+        self._numpy = np.random.RandomState(np.random.MT19937(words))
 
 
 class Generator(_Source):
+    """The distributions of `numpy.random.Generator`, as device arrays."""
+
     def __init__(self, bit_generator: Any) -> None:
         self._numpy = np.random.default_rng(bit_generator)
 
@@ -72,14 +78,17 @@ _state = RandomState()
 
 
 def default_rng(seed: Any = None) -> Generator:
+    """A Generator from a seed or a bit generator."""
     return seed if isinstance(seed, Generator) else Generator(seed)
 
 
 def get_random_state() -> RandomState:
+    """The state behind this module's functions."""
     return _state
 
 
 def set_random_state(rs: RandomState) -> None:
+    """Replace the state behind this module's functions."""
     global _state
     _state = rs
 

@@ -1,51 +1,47 @@
 """CuPy's assertions: NumPy's lenient rules, except that poison passes for nothing."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from devarray import _extend
+from devarray import DeviceArray, _extend
 from devarray.cupy import _host
 
 
 def _lenient(assertion: Callable, passes_if_equal: bool = False) -> Callable:
-    def compare(*args: Any, strides_check: bool = False, **kwargs: Any) -> Any:
+    @functools.wraps(assertion, ("__name__", "__qualname__", "__doc__"), ())
+    def compare(*args: Any, strides_check: bool = False, **kwargs: Any) -> object:
         __tracebackhide__ = True
         names = [name for name in ("actual", "desired", "x", "y", "a", "b") if name in kwargs]
         actual, desired, *rest = *args, *map(kwargs.pop, names)
-        pair = _host.Mirrors().download([actual, desired])
+        (first, first_is_new), (second, second_is_new) = _fetch(actual), _fetch(desired)
+        from_empty = first_is_new, second_is_new
         only_values = passes_if_equal and not (strides_check or kwargs.get("strict"))
-        if only_values and _extend.plainly_equal(*pair):
+        if only_values and _extend.plainly_equal(first, second, from_empty):
             return None  # NumPy's assertions are slow
         try:
-            result = assertion(*pair, *rest, **kwargs)
+            result = assertion(first, second, *rest, **kwargs)
         except AssertionError as error:
-            if (unwritten := _unwritten(*pair, passed=False)).any():
-                raise AssertionError(f"{_extend.describe_unwritten(unwritten)}{error}") from None
+            if report := _extend.poison_report(first, second, from_empty, failed=True):
+                raise AssertionError(f"{report}{error}") from None
             raise
-        if (unwritten := _unwritten(*pair, passed=True)).any():
-            raise AssertionError(_extend.describe_unwritten(unwritten))
+        if report := _extend.poison_report(first, second, from_empty):
+            raise AssertionError(report)
         if strides_check and actual.strides != desired.strides:
             raise AssertionError(f"Strides are not equal: {actual.strides} and {desired.strides}")
         return result
 
-    compare.__name__ = assertion.__name__
     return compare
 
 
-def _unwritten(actual: Any, desired: Any, *, passed: bool) -> np.ndarray:
-    first, second = np.asarray(actual), np.asarray(desired)
-    with np.errstate(all="ignore"):
-        try:
-            first, second = np.broadcast_arrays(first, second)
-            match: Any = (lambda a, b: np.ones(a.shape, bool)) if passed else np.equal
-            return (
-                _extend.differences(first, second, match)[1]
-                | _extend.differences(second, first, match)[1]
-            )
-        except (IndexError, TypeError, ValueError):  # NumPy has said why they do not compare
-            return np.zeros((), bool)
+def _fetch(value: object) -> tuple[object, bool]:
+    """`value` on the host, and whether its memory came from `empty`."""
+    __tracebackhide__ = True
+    if isinstance(value, DeviceArray):
+        return value.to_numpy(), _extend.came_from_empty(value)
+    return _host.download(value), False
 
 
 assert_allclose = _lenient(np.testing.assert_allclose, passes_if_equal=True)
@@ -57,8 +53,9 @@ assert_array_max_ulp = _lenient(np.testing.assert_array_max_ulp)
 
 
 def assert_array_list_equal(
-    xlist: Any, ylist: Any, err_msg: str = "", verbose: bool = True
+    xlist: Sequence[object], ylist: Sequence[object], err_msg: str = "", verbose: bool = True
 ) -> None:
+    """`assert_array_equal` for each pair of arrays."""
     __tracebackhide__ = True
     if len(xlist) != len(ylist):
         raise AssertionError(f"List size is different: {len(xlist)} and {len(ylist)}")

@@ -1,8 +1,9 @@
 """cupy.cuda.Device. The current device is the driver's, which is per thread."""
 
+import contextlib
 import functools
 import threading
-from typing import Any, Self
+from typing import Self, SupportsInt
 
 from devarray import compute_capability
 from devarray.cupy.cuda import runtime
@@ -20,10 +21,13 @@ _previous = _Previous()
 
 @functools.total_ordering
 class Device:
-    def __init__(self, device: Any = None) -> None:
+    """A device, by default the current one. `with device:` makes it current."""
+
+    def __init__(self, device: SupportsInt | None = None) -> None:
         self.id = runtime.getDevice() if device is None else int(device)
 
     def use(self) -> Self:
+        """Make this the current device."""
         runtime.setDevice(self.id)
         return self
 
@@ -37,17 +41,31 @@ class Device:
         runtime.setDevice(_previous.ids.pop())
 
     def synchronize(self) -> None:
+        """Wait for the device."""
         with self:
             runtime.deviceSynchronize()
 
     @property
     def compute_capability(self) -> str:
+        """Such as "90"."""
         return "".join(map(str, compute_capability(self.id)))
 
     @property
     def mem_info(self) -> tuple[int, int]:
+        """The free and the total bytes."""
         with self:
             return runtime.memGetInfo()
+
+    @property
+    def attributes(self) -> dict[str, int]:
+        """The `cudaDevAttr` values that the driver knows, by name without that prefix."""
+        known = {}
+        with self:
+            for name, attribute in runtime._ATTRIBUTES.items():
+                with contextlib.suppress(runtime.CUDARuntimeError):  # newer than the driver
+                    value = runtime.deviceGetAttribute(attribute, self.id)
+                    known[name.removeprefix("cudaDevAttr")] = value
+        return known
 
     def __index__(self) -> int:
         return self.id

@@ -6,22 +6,26 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, SupportsInt
 
-from cuda.core import Buffer, LegacyPinnedMemoryResource, ManagedMemoryResource
+from cuda.bindings import driver as cu
+from cuda.core import Buffer, MemoryResource
 
 from devarray import DeviceArray, _extend
 from devarray import OutOfMemoryError as OutOfMemoryError
-from devarray._extend import current_ordinal, stream_handle
+from devarray._extend import PLAIN_MEMORY, StreamLike, current_ordinal, stream_handle
 from devarray.cupy.cuda import runtime
 from devarray.cupy.cuda.device import Device
 from devarray.cupy.cuda.stream import get_current_stream
 
 Allocator = Callable[[int], "MemoryPointer"]
+Address = SupportsInt | ctypes.c_void_p
 _POOL_UNIT = 512
 
 
 class BaseMemory:
+    """`size` bytes at `ptr` on device `device_id`."""
+
     ptr: int
     size: int
     device_id: int
@@ -29,6 +33,7 @@ class BaseMemory:
 
     @property
     def device(self) -> Device:
+        """The device that holds the memory."""
         return Device(self.device_id)
 
     def __int__(self) -> int:
@@ -36,18 +41,26 @@ class BaseMemory:
 
 
 class UnownedMemory(BaseMemory):
+    """Memory that `owner` keeps alive. Its device is looked up unless it is given."""
+
     def __init__(self, ptr: int, size: int, owner: object, device_id: int = -1) -> None:
         self.ptr, self.size, self._owner = int(ptr), size, owner
+        if device_id < 0 and self.ptr:
+            device_id = runtime.pointerGetAttributes(self.ptr).device
         self.device_id = current_ordinal() if device_id < 0 else device_id
 
 
 class Memory(UnownedMemory):
-    def __init__(self, size: int, *, _resource: Any = _extend.PLAIN_MEMORY) -> None:
+    """New memory on the current device."""
+
+    def __init__(self, size: int, *, _resource: MemoryResource | None = PLAIN_MEMORY) -> None:
         array = DeviceArray.empty(size, "uint8", memory_resource=_resource)
-        super().__init__(array.data_ptr(), size, array)
+        super().__init__(array.data_ptr(), size, array, current_ordinal())
 
 
 class MemoryPointer:
+    """The address `ptr`, `offset` bytes into `mem`, which it keeps alive."""
+
     _claim: object = None
 
     def __init__(self, mem: BaseMemory, offset: int) -> None:
@@ -55,6 +68,7 @@ class MemoryPointer:
 
     @property
     def device(self) -> Device:
+        """The device that holds the memory."""
         return Device(self.device_id)
 
     def __int__(self) -> int:
@@ -70,39 +84,47 @@ class MemoryPointer:
     def __sub__(self, offset: int) -> "MemoryPointer":
         return self + -offset
 
-    def copy_from(self, mem: Any, size: int) -> None:
+    def copy_from(self, mem: Address, size: int) -> None:
+        """Copy `size` bytes here from the host or a device."""
         runtime.memcpy(self.ptr, _address(mem), size, runtime.memcpyDefault)
 
     copy_from_device = copy_from_host = copy_from
 
-    def copy_to_host(self, mem: Any, size: int) -> None:
+    def copy_to_host(self, mem: Address, size: int) -> None:
+        """Copy `size` bytes from here."""
         runtime.memcpy(_address(mem), self.ptr, size, runtime.memcpyDefault)
 
     def memset(self, value: int, size: int) -> None:
+        """Set `size` bytes."""
         runtime.memset(self.ptr, value, size)
 
-    def copy_from_async(self, mem: Any, size: int, stream: Any = None) -> None:
+    def copy_from_async(self, mem: Address, size: int, stream: StreamLike | None = None) -> None:
+        """Queue `copy_from` on `stream`, by default the current one."""
         runtime.memcpyAsync(self.ptr, _address(mem), size, runtime.memcpyDefault, _handle(stream))
 
     copy_from_device_async = copy_from_host_async = copy_from_async
 
-    def copy_to_host_async(self, mem: Any, size: int, stream: Any = None) -> None:
+    def copy_to_host_async(self, mem: Address, size: int, stream: StreamLike | None = None) -> None:
+        """Queue `copy_to_host` on `stream`, by default the current one."""
         runtime.memcpyAsync(_address(mem), self.ptr, size, runtime.memcpyDefault, _handle(stream))
 
-    def memset_async(self, value: int, size: int, stream: Any = None) -> None:
+    def memset_async(self, value: int, size: int, stream: StreamLike | None = None) -> None:
+        """Queue `memset` on `stream`, by default the current one."""
         runtime.memsetAsync(self.ptr, value, size, _handle(stream))
 
 
-def _handle(stream: Any) -> int:
+def _handle(stream: StreamLike | None) -> int:
     return stream_handle(stream or get_current_stream())
 
 
-def _address(pointer: Any) -> int:
-    return int(getattr(pointer, "value", pointer))  # ctypes.c_void_p has a value
+def _address(pointer: Address) -> int:
+    return pointer.value or 0 if isinstance(pointer, ctypes.c_void_p) else int(pointer)
 
 
 def pointer_to(array: DeviceArray) -> MemoryPointer:
+    """`array.data`."""
     address, (start, size, claim, given) = array.data_ptr(), _extend.allocation_of(array)
+    # An allocator's pointer, or the memptr that the array was made from.
     if address and isinstance(given, MemoryPointer):
         pointer = MemoryPointer(given.mem, address - given.mem.ptr)
         pointer._claim = claim
@@ -113,76 +135,118 @@ def pointer_to(array: DeviceArray) -> MemoryPointer:
     return MemoryPointer(mem, address - start)
 
 
-def malloc_async(size: int) -> MemoryPointer:
+class _ManagedResource(MemoryResource):  # type: ignore[misc]
+    """cuda.core's own needs CUDA 13."""
+
+    is_device_accessible = is_host_accessible = is_managed = True
+
+    def allocate(self, size: int, *, stream: object = None) -> Buffer:
+        everywhere = cu.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL
+        return Buffer.from_handle(runtime._call(cu.cuMemAllocManaged, size, everywhere), size, self)
+
+    def deallocate(self, ptr: SupportsInt, size: int, *, stream: object = None) -> None:
+        _extend.ok(cu.cuMemFree(ptr))
+
+
+def _malloc(size: int) -> MemoryPointer:
     return MemoryPointer(Memory(size), 0)
 
 
+def malloc_async(size: int) -> MemoryPointer:
+    """An allocator of memory from the device's stream-ordered pool."""
+    return MemoryPointer(Memory(size, _resource=None), 0)
+
+
 def malloc_managed(size: int) -> MemoryPointer:
-    with _extend.in_context():
-        return MemoryPointer(Memory(size, _resource=ManagedMemoryResource()), 0)
-
-
-def alloc_pinned_memory(size: int) -> Any:
-    """Host memory with the buffer protocol and a `ptr`."""
-    mem = Memory(max(size, 1), _resource=LegacyPinnedMemoryResource())
-    buffer: Any = (ctypes.c_char * size).from_address(mem.ptr)
-    buffer.mem, buffer.ptr = mem, mem.ptr
-    return buffer
+    """An allocator of managed memory."""
+    return MemoryPointer(Memory(size, _resource=_ManagedResource()), 0)
 
 
 class MemoryPool:
-    """It counts what it gives out. devarray does the recycling, after its checks."""
+    """It counts and limits what it gives out. devarray does the recycling, after its checks."""
 
     def __init__(self, allocator: Allocator | None = None) -> None:
-        self._allocator = allocator or malloc_async
+        self._allocator = allocator or _malloc
         self._given: weakref.WeakSet[BaseMemory] = weakref.WeakSet()
+        self.limits: dict[int, int] = {}  # by device
 
     def malloc(self, size: int) -> MemoryPointer:
+        """The pool's allocator."""
+        self._require_room(size)
         pointer = self._allocator(size)
         self._given.add(pointer.mem)
         return pointer
 
+    def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
+        """Refuse to hold more than this of the current device's memory. 0 means no limit."""
+        if size is not None and fraction is not None:
+            raise ValueError("size and fraction cannot be specified at one time")
+        if (size or 0) < 0 or not 0 <= (fraction or 0) <= 1:
+            raise ValueError(f"memory limit out of range: {size or fraction}")
+        self.limits.pop(current_ordinal(), None)
+        if limit := int(fraction * runtime.memGetInfo()[1] if fraction else size or 0):
+            self.limits[current_ordinal()] = limit
+
+    def get_limit(self) -> int:
+        """The limit on the current device, in bytes."""
+        return self.limits.get(current_ordinal(), 0)
+
     def free_all_blocks(self, stream: object = None) -> None:
+        """Give the driver all memory that no array uses."""
         _extend.release_memory()
 
     def used_bytes(self) -> int:
-        return sum(-(-size // _POOL_UNIT) * _POOL_UNIT for size in self._sizes())
+        """What is in use on the current device, in units of 512 bytes."""
+        return sum(map(_rounded, self._sizes(_extend.live_sizes())))
 
     total_bytes = used_bytes
 
     def free_bytes(self) -> int:
+        """0: the pool keeps nothing that is freed."""
         return 0
 
     n_free_blocks = free_bytes
 
-    def _sizes(self) -> list[int]:
-        sizes = _extend.live_sizes()
-        if self is _default_pool:
-            return sizes
+    def _sizes(self, live: list[int]) -> list[int]:
         return [mem.size for mem in self._given if mem.device_id == current_ordinal()]
+
+    def _require_room(self, size: int, counted: bool = False) -> None:
+        if limit := self.get_limit():
+            others = self.used_bytes() - _rounded(size) * counted
+            if size and others + _rounded(size) > limit:
+                raise OutOfMemoryError(
+                    f"Out of memory allocating {_rounded(size):,} bytes (allocated so far: "
+                    f"{others:,} bytes, limit set to: {limit:,} bytes)"
+                )
+
+
+class _DefaultPool(MemoryPool):
+    """Arrays do not pass through it, which would be slow. It counts all that devarray has made."""
+
+    def _sizes(self, live: list[int]) -> list[int]:
+        return live
+
+    def admit(self, array: DeviceArray) -> None:
+        """Close a new array, and raise, if it breaks the limit."""
+        if get_allocator() is _default_allocator:
+            try:
+                self._require_room(array.nbytes, counted=True)
+            except OutOfMemoryError:
+                array.close()
+                raise
+
+
+def _rounded(size: int) -> int:
+    return -(-size // _POOL_UNIT) * _POOL_UNIT
 
 
 class MemoryAsyncPool(MemoryPool):
+    """A MemoryPool over the device's stream-ordered pool."""
+
     def __init__(self, pool_handles: object = "current") -> None:
         if pool_handles not in ("current", "default"):
             raise NotImplementedError("only the device's own pool is supported; pass 'current'")
-        super().__init__()
-
-
-class PinnedMemoryPool:
-    """It keeps nothing that is freed."""
-
-    malloc = staticmethod(alloc_pinned_memory)
-
-    def free_all_blocks(self) -> None:
-        pass
-
-    def n_free_blocks(self) -> int:
-        return 0
-
-
-class _Choice(threading.local):
-    allocator: Allocator | None = None  # this thread's, from using_allocator()
+        super().__init__(malloc_async)
 
 
 class _AllocatorResource:
@@ -192,37 +256,49 @@ class _AllocatorResource:
         self.allocator = allocator
 
     def allocate(self, size: int, *, stream: object) -> Buffer:
-        pointer = self.allocator(size)
+        pointer, current = self.allocator(size), get_current_stream()
         # An allocator is ordered on the current stream, and devarray fills on its own.
-        runtime.streamSynchronize(get_current_stream().ptr)
+        if not current.is_capturing():
+            current.synchronize()
         return Buffer.from_handle(pointer.ptr, size, owner=pointer)
 
 
+class _Choice(threading.local):
+    allocator: Allocator | None = None  # this thread's, from using_allocator()
+
+
+default_pool = _DefaultPool()
+_allocator = _default_allocator = default_pool.malloc
 _choice = _Choice()
-_allocator: Allocator = malloc_async
-_default_pool, _default_pinned_pool = MemoryPool(), PinnedMemoryPool()
 
 
 def get_default_memory_pool() -> MemoryPool:
-    return _default_pool
-
-
-def get_default_pinned_memory_pool() -> PinnedMemoryPool:
-    return _default_pinned_pool
+    """The pool that arrays come from unless an allocator is chosen."""
+    return default_pool
 
 
 def get_allocator() -> Allocator:
+    """The allocator of this thread's new arrays."""
     return _choice.allocator or _allocator
 
 
+def _canonical(allocator: Allocator | None) -> Any:
+    """A bound method is a new object each time; this makes `is` work."""
+    return _default_allocator if allocator == _default_allocator else allocator or _malloc
+
+
 def set_allocator(allocator: Allocator | None = None) -> None:
+    """Choose the allocator for all threads. None means no pool."""
     global _allocator
-    _allocator = allocator or malloc_async
+    if _choice.allocator is not None:
+        raise ValueError("Can't change the global allocator inside `using_allocator`")
+    _allocator = _canonical(allocator)
 
 
 @contextlib.contextmanager
 def using_allocator(allocator: Allocator | None = None) -> Iterator[None]:
-    previous, _choice.allocator = _choice.allocator, allocator or malloc_async
+    """Choose this thread's allocator for a block."""
+    previous, _choice.allocator = _choice.allocator, _canonical(allocator)
     try:
         yield
     finally:
@@ -230,9 +306,13 @@ def using_allocator(allocator: Allocator | None = None) -> Iterator[None]:
 
 
 def alloc(size: int) -> MemoryPointer:
+    """Memory from the current allocator."""
     return get_allocator()(size)
 
 
-def current_resource() -> _AllocatorResource | None:
-    allocator = get_allocator()
-    return _extend.PLAIN_MEMORY if allocator is malloc_async else _AllocatorResource(allocator)
+def current_resource() -> MemoryResource | None:
+    """The current allocator, as `memory_resource=`."""
+    allocator = _choice.allocator or _allocator
+    if allocator is _default_allocator or allocator is _malloc:
+        return PLAIN_MEMORY
+    return None if allocator is malloc_async else _AllocatorResource(allocator)

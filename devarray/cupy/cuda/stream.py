@@ -1,14 +1,24 @@
-"""Streams and events. As in CuPy, each thread has a current stream for each device."""
+"""Streams, events and graphs. As in CuPy, each thread has a current stream for each device."""
 
+import ctypes
+import functools
+import os
 import threading
 import weakref
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
 
+import cuda.core
 from cuda.bindings import driver as cu
+from cuda.core.graph import GraphBuilder
 
-from devarray import _extend
-from devarray._extend import StreamLike, current_ordinal, ok, release_holds, stream_handle
+from devarray import DeviceArray, _extend
+from devarray._extend import StreamLike, current_ordinal, stream_handle
 from devarray.cupy.cuda import runtime
+
+_PER_THREAD = int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0")) != 0
+_DEFAULT_HANDLE = runtime.streamPerThread if _PER_THREAD else runtime.streamLegacy
+_CAPTURE_MODES = {None: "relaxed", 0: "global", 1: "thread_local", 2: "relaxed"}
 
 
 class _Current(threading.local):
@@ -21,27 +31,54 @@ _current = _Current()
 
 
 def current(ordinal: int | None = None) -> "Stream | None":
-    """None unless this thread has chosen a stream."""
+    """This thread's stream for a device; None for the legacy default one."""
     if not _current.streams:
-        return None
-    return _current.streams.get(current_ordinal() if ordinal is None else ordinal)
+        return _default
+    return _current.streams.get(current_ordinal() if ordinal is None else ordinal, _default)
+
+
+def ordering_handle(array: DeviceArray) -> int:
+    """The stream that exports name. CuPy's arrays belong to none, so it is the current one."""
+    if not _current.streams:
+        return _DEFAULT_HANDLE
+    return get_current_stream(_extend.ordinal_of(array)).ptr or _DEFAULT_HANDLE
 
 
 def get_current_stream(device_id: int = -1) -> "Stream":
+    """This thread's stream for a device, by default the current one."""
     return current(None if device_id == -1 else device_id) or Stream.null
 
 
-def _finished(query: Any, handle: Any) -> bool:
-    with _extend.in_context():
-        result = query(handle)
-    if result[0] != cu.CUresult.CUDA_ERROR_NOT_READY:
-        ok(result)
-    return not result[0]
+def _core(stream: StreamLike | None) -> cuda.core.Stream:
+    handle = stream_handle(stream) if stream else get_current_stream().ptr or _DEFAULT_HANDLE
+    return cuda.core.Stream.from_handle(handle or runtime.streamLegacy)
+
+
+class _Capture(NamedTuple):
+    builder: GraphBuilder
+    kept: list[object]  # what the graph refers to
+
+
+# Host functions by id(). A queued one lives until it has run, a captured one as long as its graph.
+_host_functions: "weakref.WeakValueDictionary[int, Callable]" = weakref.WeakValueDictionary()
+_queued: set[Callable] = set()
+
+
+def _run_host_function(key: int) -> None:
+    function = _host_functions[key]
+    _queued.discard(function)
+    function()
+
+
+_HOST_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_size_t)(_run_host_function)
 
 
 class Stream:
+    """A new stream, or one of the default streams. `with stream:` makes it current."""
+
     null: ClassVar["Stream"]
     ptds: ClassVar["Stream"]
+    capture: _Capture | None = None
 
     def __init__(
         self,
@@ -53,11 +90,16 @@ class Stream:
         self.ptr, self.device_id = runtime.streamPerThread if ptds and not null else 0, -1
         self._owner: object = None
         if not (null or ptds):
-            self._owner = _extend.new_stream(nonblocking=non_blocking, priority=priority)
-            self.ptr, self.device_id = stream_handle(self._owner), current_ordinal()
+            if priority is not None:  # the runtime clamps it, and cuda.core would refuse it
+                with _extend.in_context():
+                    _, lowest, highest = cu.cuCtxGetStreamPriorityRange()
+                priority = max(highest, min(priority, lowest))
+            self._owner = made = _extend.new_stream(nonblocking=non_blocking, priority=priority)
+            self.ptr, self.device_id = stream_handle(made), current_ordinal()
 
     @classmethod
     def from_external(cls, obj: StreamLike) -> "Stream":
+        """Wrap an object that has `__cuda_stream__`, and keep it alive."""
         stream = ExternalStream(stream_handle(obj))
         stream._owner = obj
         return stream
@@ -66,11 +108,12 @@ class Stream:
         return 0, self.ptr
 
     def use(self) -> Self:
+        """Make this the current stream."""
         ordinal = current_ordinal()
         if self.device_id not in (-1, ordinal):
             raise RuntimeError(
-                f"the stream is on device {self.device_id} but device {ordinal} is current; "
-                "use it under `with cp.cuda.Device(...)`"
+                f"the stream is on device {self.device_id}, which does not match with the current "
+                f"device ({ordinal}); use it under `with cp.cuda.Device(...)`"
             )
         _current.streams = _current.streams | {ordinal: self}
         return self
@@ -85,23 +128,77 @@ class Stream:
         _current.streams = _current.previous.pop()
 
     def synchronize(self) -> None:
+        """Wait for all that is queued."""
         runtime.streamSynchronize(self.ptr)
 
     def record(self, event: "Event | None" = None) -> "Event":
-        event = event or Event(disable_timing=True)
+        """Record `event`, or a new one, after all that is queued."""
+        event = event or Event()
         event.record(self)
         return event
 
     def wait_event(self, event: "Event") -> None:
+        """Have later work wait for `event`."""
         runtime._call(cu.cuStreamWaitEvent, self.ptr, event.ptr, 0)
+
+    def launch_host_func(self, callback: Callable[[Any], object], arg: object) -> None:
+        """Queue `callback(arg)`, which runs on a thread of the driver and must not call CUDA."""
+        function = functools.partial(callback, arg)
+        _host_functions[id(function)] = function
+        if self.is_capturing():
+            self._own_capture().kept.append(function)
+        else:
+            _queued.add(function)
+        entry = cu.CUhostFn(ctypes.cast(_HOST_ENTRY, ctypes.c_void_p).value)
+        runtime._call(cu.cuLaunchHostFunc, self.ptr, entry, id(function))
+
+    def begin_capture(self, mode: int | None = None) -> None:
+        """Record work in a graph instead of running it. `mode` is a `streamCaptureMode`."""
+        if self.ptr in (0, runtime.streamLegacy):
+            raise RuntimeError("cannot capture on the default (legacy) stream; make a Stream")
+        if mode not in _CAPTURE_MODES:
+            raise ValueError(f"mode is {mode!r}; pass one of runtime.streamCaptureMode*")
+        with _extend.in_context():
+            builder = _core(self).create_graph_builder()
+            self.capture = _Capture(builder.begin_building(_CAPTURE_MODES[mode]), [])
+
+    def end_capture(self) -> "Graph":
+        """The work that was recorded since begin_capture()."""
+        capture, self.capture = self._own_capture(), None
+        with _extend.in_context():
+            return Graph(capture.builder.end_building().complete(), capture)
+
+    def is_capturing(self) -> bool:
+        """Whether work is being recorded, by any library."""
+        return bool(runtime._call(cu.cuStreamIsCapturing, self.ptr))
+
+    def _own_capture(self) -> _Capture:
+        if self.capture is None:
+            raise runtime.CUDARuntimeError(
+                "cudaErrorIllegalState: no capture was begun on this Stream; call begin_capture()"
+            )
+        return self.capture
 
     @property
     def done(self) -> bool:
-        return _finished(cu.cuStreamQuery, self.ptr)
+        """Whether all that was queued has finished."""
+        with _extend.in_context():
+            result = cu.cuStreamQuery(self.ptr)
+        if result[0] != cu.CUresult.CUDA_ERROR_NOT_READY:
+            _extend.ok(result)
+        return not result[0]
 
     @property
     def is_non_blocking(self) -> bool:
-        return bool(runtime._call(cu.cuStreamGetFlags, self.ptr))
+        """Whether the stream runs apart from the legacy default stream."""
+        with _extend.in_context():
+            return _core(self).is_nonblocking
+
+    @property
+    def priority(self) -> int:
+        """Lower numbers run first."""
+        with _extend.in_context():
+            return _core(self).priority
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and self.ptr == other.ptr
@@ -114,34 +211,63 @@ class Stream:
 
 
 class ExternalStream(Stream):
+    """A stream that something else owns, given by its handle."""
+
     def __init__(self, ptr: int, device_id: int = -1) -> None:
         self.ptr, self.device_id = int(ptr), device_id
 
 
 Stream.null, Stream.ptds = Stream(null=True), Stream(ptds=True)
+_default = Stream.ptds if _PER_THREAD else None
+
+
+class Graph:
+    """Work that Stream.end_capture() recorded."""
+
+    def __init__(self, graph: cuda.core.graph.Graph, capture: _Capture) -> None:
+        self._graph, self._capture = graph, capture
+
+    def launch(self, stream: StreamLike | None = None) -> None:
+        """Queue the work on `stream`, by default the current one."""
+        with _extend.in_context():
+            self._graph.launch(_core(stream))
+
+    def upload(self, stream: StreamLike | None = None) -> None:
+        """Prepare for a quick first launch."""
+        with _extend.in_context():
+            self._graph.upload(_core(stream))
 
 
 class Event:
+    """A point in a stream's work."""
+
     def __init__(
         self, block: bool = False, disable_timing: bool = False, interprocess: bool = False
     ) -> None:
-        self.ptr = int(
-            runtime._call(cu.cuEventCreate, block | disable_timing << 1 | interprocess << 2)
+        if interprocess and not disable_timing:
+            raise ValueError("Timing must be disabled for interprocess events")
+        options = cuda.core.EventOptions(
+            timing_enabled=not disable_timing, blocking_sync=block, ipc_enabled=interprocess
         )
-        weakref.finalize(self, cu.cuEventDestroy, self.ptr).atexit = False
+        self._event = _extend.new_event(options)
+        self.ptr = int(self._event.handle)
 
     def record(self, stream: StreamLike | None = None) -> None:
-        runtime._call(cu.cuEventRecord, self.ptr, stream_handle(stream or get_current_stream()))
+        """Mark the end of what is queued on `stream`, by default the current one."""
+        with _extend.in_context():
+            _core(stream).record(self._event)
 
     def synchronize(self) -> None:
-        release_holds()
-        runtime._call(cu.cuEventSynchronize, self.ptr)
+        """Wait for the marked work."""
+        _extend.release_holds()
+        self._event.sync()
 
     @property
     def done(self) -> bool:
-        return _finished(cu.cuEventQuery, self.ptr)
+        """Whether the marked work has finished."""
+        return self._event.is_done
 
 
 def get_elapsed_time(start_event: Event, end_event: Event) -> float:
-    """In milliseconds."""
+    """The milliseconds between two finished events."""
     return runtime._call(cu.cuEventElapsedTime, start_event.ptr, end_event.ptr)

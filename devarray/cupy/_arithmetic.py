@@ -1,0 +1,134 @@
+"""Where CuPy's kernels and NumPy disagree, worked out on host arrays."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+NUMBERS = frozenset(map(np.dtype, "?bhilqBHILQefdFD"))
+_ACCUMULATING = {
+    "accumulate", "average", "cumprod", "cumsum", "einsum", "mean", "nancumprod", "nancumsum",
+    "nanmean", "nanprod", "nanstd", "nansum", "nanvar", "norm", "prod", "reduce", "reduceat", "std",
+    "sum", "trace", "trapezoid", "var",
+}  # fmt: skip
+
+
+def supported(spelling: DTypeLike | None) -> np.dtype:
+    """The dtype, if CuPy makes arrays of it: a number that GPUs have, or a record."""
+    dtype = np.dtype(spelling)
+    if dtype in NUMBERS or dtype.name == "bfloat16":
+        return dtype
+    if issubclass(dtype.type, np.void) and dtype.itemsize and not (dtype.shape or dtype.hasobject):
+        return dtype
+    raise ValueError(
+        f"Unsupported dtype {dtype}, as in CuPy; use bool or a number of at most 64 bits in native "
+        "byte order, or a DeviceArray"
+    )
+
+
+def cast(value: ArrayLike, dtype: np.dtype) -> np.ndarray:
+    """Convert as a kernel does. PTX's `cvt` saturates a float at 32 or 64 bits; the rest wraps."""
+    host = np.asarray(value)
+    with np.errstate(all="ignore"):
+        if dtype.kind not in "iu" or not (host.dtype.kind in "fc" or _is_half(host)):
+            return np.asarray(value, dtype)
+        register = np.iinfo(f"{dtype.kind}{max(dtype.itemsize, 4)}")
+        wide = host.astype(np.float64)
+        result = wide.astype(register.dtype)
+    result[wide >= register.max], result[wide <= register.min] = register.max, register.min
+    top_bit = register.min or register.max // 2 + 1
+    result[wide != wide] = top_bit if 8 in (host.real.itemsize, dtype.itemsize) else 0
+    return result.astype(dtype, copy=False)
+
+
+def as_on_a_gpu(function: Callable, name: str) -> Callable:
+    """NumPy's `function`, changed to give CuPy's values."""
+    if isinstance(function, np.ufunc):
+        return functools.partial(_elementwise, function)
+    if name in _ACCUMULATING:
+        return functools.partial(_accumulate, function)
+    return functools.partial(_stable_argsort, function) if name == "argsort" else function
+
+
+def _stable_argsort(function: Callable, /, *args: Any, **kwargs: Any) -> np.ndarray:
+    if len(args) < 3 and kwargs.get("kind") is None and "stable" not in kwargs:
+        kwargs["kind"] = "stable"
+    return function(*args, **kwargs)
+
+
+def _is_half(value: object) -> bool:
+    """Whether this is an array of a 16-bit float, or a spelling of one."""
+    if isinstance(value, str):
+        return value in ("e", "f2", "float16", "half", "bfloat16")
+    kind = value.dtype.type if isinstance(value, np.ndarray) else getattr(value, "type", value)
+    return isinstance(kind, type) and kind.__name__ in ("float16", "bfloat16")
+
+
+def _widened(value: object) -> object:
+    if not _is_half(value):
+        return value
+    return value.astype(np.float32) if isinstance(value, np.ndarray) else "f"
+
+
+def _accumulate(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """16-bit floats add up in float32."""
+    if not any(map(_is_half, (*args, *kwargs.values()))):
+        return function(*args, **kwargs)
+    values = function(*map(_widened, args), **{key: _widened(kwargs[key]) for key in kwargs})
+    return _overwritten(function(*args, **kwargs), values)
+
+
+def _elementwise(ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
+    inputs, outputs = args[: ufunc.nin], args[ufunc.nin :]
+    dtype, values = kwargs.get("dtype"), None
+    if ufunc in _FLOAT_DIVISIONS or ufunc is np.power:
+        dtype = np.result_type(*inputs) if dtype is None else np.dtype(dtype)
+        if ufunc is np.power and dtype.kind == "i":
+            inputs = _without_negative_powers(*(np.asarray(x, dtype) for x in inputs))
+        elif ufunc is not np.power and dtype.kind == "f":
+            # A kernel computes in float32 at least.
+            working = np.promote_types(dtype, np.float32)
+            operands = (np.asarray(x, dtype).astype(working, copy=False) for x in inputs)
+            values = _FLOAT_DIVISIONS[ufunc](*operands)
+    if values is None and kwargs.get("casting") == "unsafe":
+        values = ufunc(*inputs, dtype=dtype, casting="unsafe")
+    result = ufunc(*inputs, *outputs, **kwargs)
+    return result if values is None else _overwritten(result, values, kwargs.get("where", True))
+
+
+def _without_negative_powers(base: np.ndarray, exponent: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Operands for the same result, where a negative power of all but 1 and -1 is 0."""
+    negative = exponent < 0
+    return (
+        np.where(negative & (abs(base) != 1), 0, base),
+        np.where(negative, 2 - exponent % 2, exponent),
+    )
+
+
+def _floor_divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The quotient is rounded first, so 1.0 // 0.1 is 10."""
+    return np.floor(x / y)
+
+
+def _remainder(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """In a wider type, because a kernel fuses the product into the difference."""
+    quotient = _floor_divide(x, y)
+    return x - quotient.astype(np.float64 if x.itemsize == 4 else np.longdouble) * y
+
+
+_FLOAT_DIVISIONS: dict[np.ufunc, Callable] = {
+    np.floor_divide: _floor_divide,
+    np.remainder: _remainder,
+    np.divmod: lambda x, y: (_floor_divide(x, y), _remainder(x, y)),
+}
+
+
+def _overwritten(result: Any, values: Any, where: Any = True) -> Any:
+    """NumPy's result, which has the right type and may be `out`, holding other values."""
+    if isinstance(result, tuple):
+        return tuple(_overwritten(*pair, where) for pair in zip(result, values, strict=True))
+    result = np.asarray(result)
+    np.copyto(result, cast(values, result.dtype), where=where)
+    return result
