@@ -1,31 +1,37 @@
 """Each kind of bug, from real kernels, with its correct twin."""
 
+import re
+
 import numpy as np
 import pytest
+from cuda.bindings import driver as cu
 from cuda.core import LaunchConfig, Program, ProgramOptions, launch
-from support import HERE
+from support import HERE, memcpy, ok
 
 import devarray
-from devarray import DeviceArray, MemoryCheckError
+from devarray import DeviceArray, MemoryCheckError, testing
 from devarray.testing import HoldTimeoutWarning, assert_array_equal, hold
 
 pytestmark = pytest.mark.real_gpu
 HOST = np.arange(1, 1001, dtype="f4")
+MATRIX = HOST[:40].reshape(5, 8)
+ONE_WORKER = ["-p", "xdist", "-n1"]
 
 
-def launcher(device, source):
+def launcher(device):
+    source = (HERE / "kernels.cu").read_text(encoding="utf-8")
     code = Program(source, "c++", ProgramOptions(arch=f"sm_{device.arch}")).compile("cubin")
 
-    def run(name, x, y, stream):
+    def run(name, x, y, stream, *sizes):
         config = LaunchConfig(grid=4, block=256)
-        launch(stream, config, code.get_kernel(name), x, y, np.int32(HOST.size))
+        launch(stream, config, code.get_kernel(name), x, y, *sizes or [np.int32(HOST.size)])
 
     return run
 
 
 @pytest.fixture(scope="module")
 def run(cuda_device):
-    return launcher(cuda_device, (HERE / "kernels.cu").read_text())
+    return launcher(cuda_device)
 
 
 def ordinary_test(run, kernel, stream, launch_stream=None):
@@ -87,7 +93,7 @@ def test_a_launch_on_the_wrong_stream(run, cuda_stream, cuda_any_stream):
 
 
 def test_loading_a_kernel_during_a_hold_does_not_hang(cuda_device, cuda_stream):
-    fresh = launcher(cuda_device, (HERE / "kernels.cu").read_text())
+    fresh = launcher(cuda_device)
     with pytest.warns(HoldTimeoutWarning), hold(cuda_stream, timeout=0.3):
         ordinary_test(fresh, "correct", cuda_stream)
 
@@ -113,7 +119,7 @@ def test_a_faulting_kernel_fails_its_own_test(run_pytest):
     """
     result = run_pytest(source)
     result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["*left a CUDA error pending*"])
+    result.stdout.fnmatch_lines(["*ILLEGAL_ADDRESS: a kernel*"])
 
 
 def test_dropping_during_graph_capture(cuda_device):
@@ -121,3 +127,243 @@ def test_dropping_during_graph_capture(cuda_device):
     builder = cuda_device.create_graph_builder().begin_building(mode="global")
     arrays.clear()
     assert builder.end_building().complete() is not None
+
+
+def failures(result):
+    """The names of the tests that failed, which must be all that went wrong."""
+    assert not result.parseoutcomes().keys() & {"errors", "skipped"}
+    return set(re.findall(r"^FAILED \S+::test_(\S+)", str(result.stdout), re.M))
+
+
+# Strict checks. A fault ruins the context, so each of these runs in a child.
+
+
+@pytest.mark.parametrize("kernel", ["discards_the_next", "discards_the_prior"])
+def test_default_checks_cannot_see_a_discarded_read(run, kernel, cuda_stream):
+    ordinary_test(run, kernel, cuda_stream)
+
+
+@pytest.mark.parametrize(
+    ("level", "kernel"),
+    [
+        ("strict", "discards_the_next"),
+        ("strict-start", "discards_the_prior"),
+        ("strict", "writes_far_away"),
+        ("strict", "wraps_an_index"),
+    ],
+)
+def test_strict_checks_make_a_stray_access_fault(run_pytest, level, kernel):
+    source = f"""
+        from test_kernels import ordinary_test, run
+        def test_twin(run, cuda_stream): ordinary_test(run, "correct", cuda_stream)
+        def test_bug(run, cuda_stream): ordinary_test(run, "{kernel}", cuda_stream)
+    """
+    result = run_pytest(source, f"--devarray-checks={level}")
+    result.assert_outcomes(passed=1, failed=1)
+    assert failures(result) == {"bug"}
+    report = ["*ILLEGAL_ADDRESS: a kernel*", "*x = DeviceArray.from_numpy*", "*compute-sanitizer*"]
+    result.stdout.fnmatch_lines(report)
+
+
+@pytest.mark.parametrize("lose", ["x.close()", "del x; y.to_numpy()"])
+def test_strict_checks_make_a_kept_pointer_fault(run_pytest, lose):
+    source = f"""
+        from test_kernels import HOST, run
+
+        @pytest.mark.parametrize("late", [False, True])
+        def test_launch(late, run, cuda_stream):
+            x, y = DeviceArray.from_numpy(HOST), DeviceArray.empty(1000, "f4")
+            arguments = "correct", x.data_ptr(), y.data_ptr(), cuda_stream
+            run(*arguments)
+            {lose}
+            if late:
+                run(*arguments)
+            testing.assert_array_equal(y, 2 * HOST)
+    """
+    result = run_pytest(source, "--devarray-checks=strict")
+    result.assert_outcomes(passed=1, failed=1)
+    assert failures(result) == {"launch[True]"}
+    result.stdout.fnmatch_lines(["*ILLEGAL_ADDRESS: a kernel*"])
+
+
+@pytest.mark.parametrize("level", ["strict", "strict-start"])
+def test_strict_checks_keep_the_others_and_lose_one_test_to_a_fault(run_pytest, level):
+    bugs = ["writes_far_away", "skips_the_last", "writes_past_end", "writes_before"]
+    bugs += ["overwrites_input"]
+    source = f"""
+        from test_kernels import ordinary_test, run
+
+        @pytest.mark.parametrize("kernel", {[*bugs, "correct"]})
+        def test_kernel(kernel, run, cuda_stream): ordinary_test(run, kernel, cuda_stream)
+    """
+    result = run_pytest(source, f"--devarray-checks={level}", *ONE_WORKER)
+    result.assert_outcomes(passed=1, failed=len(bugs))
+    assert failures(result) == {f"kernel[{bug}]" for bug in bugs}
+
+
+# Matrices and layouts
+
+
+def matrix_test(run, kernel, stream, upload=DeviceArray.from_numpy, host=MATRIX):
+    x, y = upload(host), upload(np.zeros_like(host))
+    strides = np.array([*x.strides, *y.strides], "i8") // host.itemsize
+    run(kernel, x.data_ptr(), y.data_ptr(), stream, *np.int32(host.shape), *strides)
+    assert_array_equal(y, 2 * host)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "report"),
+    [("writes_row_before", "before the start"), ("writes_row_after", "past the end")],
+)
+def test_guards_cover_a_whole_row(run, kernel, report, cuda_stream):
+    wide = HOST.reshape(2, 500)
+    matrix_test(run, "strided", cuda_stream, host=wide)
+    with pytest.raises(MemoryCheckError, match=rf"4 bytes .* {report} of float32\[2, 500\]"):
+        matrix_test(run, kernel, cuda_stream, host=wide)
+
+
+@pytest.mark.parametrize("layout", ["gaps", "padded-rows", "far-apart"])
+def test_a_write_between_elements(run, layout, cuda_stream):
+    def upload(host):
+        return testing.with_layout(host, layout)
+
+    matrix_test(run, "strided", cuda_stream, upload)
+    with pytest.raises(MemoryCheckError, match=r"4 bytes .* float32\[5, 8\]"):
+        matrix_test(run, "clears_the_padding", cuda_stream, upload)
+
+
+def test_each_layout_bug_fails_in_its_own_layouts(run_pytest):
+    bugs = {
+        "assumes_dense_rows": ["padded-rows", "far-apart"],
+        "has_32_bit_offsets": ["far-apart"],
+        "checks_only_x": ["rest-misaligned"],
+        "checks_only_y": ["first-misaligned"],
+    }
+    source = "from test_kernels import matrix_test, run\n" + "".join(
+        f"def test_{kernel}(run, cuda_stream, cuda_any_layout):\n"
+        f"    matrix_test(run, '{kernel}', cuda_stream, cuda_any_layout)\n"
+        for kernel in ["strided", *bugs, "vectorised"]
+    )
+    result = run_pytest(source, *ONE_WORKER)
+    assert failures(result) == {f"{bug}[{layout}]" for bug in bugs for layout in bugs[bug]}
+    result.stdout.fnmatch_lines(["*MISALIGNED_ADDRESS: a kernel*"])
+
+
+# Graph capture
+
+
+def captured_test(run, stream, side, steps):
+    """Capture y = 2x and z = 2y, the second on a side stream that is forked and joined."""
+    x = DeviceArray.from_numpy(HOST, readonly=True)
+    y, z = DeviceArray.empty(1000, "f4"), DeviceArray.empty(1000, "f4")
+    actions = {
+        "first": lambda: run("correct", x.data_ptr(), y.data_ptr(), stream),
+        "fork": lambda: side.wait(stream),
+        "second": lambda: run("correct", y.data_ptr(), z.data_ptr(), side),
+        "join": lambda: stream.wait(side),
+        "wait": stream.sync,
+        "allocate": lambda: ok(cu.cuMemAlloc(256)),
+        "stray": lambda: run("correct", x.data_ptr(), z.data_ptr(), side),
+    }
+    with testing.capture(stream):
+        for step in steps.split():
+            actions[step]()
+    assert_array_equal(z, 4 * HOST)
+
+
+@pytest.mark.parametrize(
+    ("steps", "report"),
+    [
+        ("first wait", "wait"),
+        ("first allocate", "forbid"),
+        ("first fork second", "join"),
+        ("stray", "other stream"),
+        ("first stray", "other stream"),
+    ],
+)
+def test_capture_names_the_cause(run, steps, report, cuda_stream_factory):
+    stream, side = cuda_stream_factory(), cuda_stream_factory()
+    captured_test(run, stream, side, "first fork second join")
+    with pytest.raises(AssertionError, match=report):
+        captured_test(run, stream, side, steps)
+    ordinary_test(run, "correct", stream)
+    captured_test(run, stream, side, "first fork second join")
+
+
+# The library's own memory
+
+
+def library_test(run, kernel, stream, resource):
+    """The library computes in scratch of its own, and frees that with its work still queued."""
+    x, y = DeviceArray.from_numpy(HOST), DeviceArray.empty(1000, "f4")
+    scratch = resource.allocate(HOST.nbytes, stream=stream)
+    run(kernel, x.data_ptr(), int(scratch.handle), stream)
+    memcpy(y.data_ptr(), int(scratch.handle), HOST.nbytes, stream)
+    scratch.close(stream)
+    assert_array_equal(y, 2 * HOST)
+    devarray.check()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "report"),
+    [
+        ("skips_the_last", "1 of 1000 elements"),
+        ("assumes_zero", "1000 of 1000 elements differ"),
+        ("writes_past_end", r"(?s)past the end.*scratch = resource\.allocate"),
+        ("writes_before", r"(?s)before the start.*scratch = resource\.allocate"),
+    ],
+)
+def test_a_checked_resource_catches_the_bug_in_scratch(run, kernel, report, cuda_stream):
+    resource = devarray.CheckedMemoryResource()
+    for _ in range(3):
+        library_test(run, "correct", cuda_stream, resource)
+        with pytest.raises(AssertionError, match=report):
+            library_test(run, kernel, cuda_stream, resource)
+
+
+def test_the_allocator_option_checks_the_devices_resource(run_pytest):
+    source = """
+        from test_kernels import library_test, run
+
+        @pytest.mark.parametrize("kernel", ["correct", "assumes_zero", "writes_past_end"])
+        def test_kernel(kernel, run, cuda_device, cuda_stream):
+            library_test(run, kernel, cuda_stream, cuda_device.memory_resource)
+    """
+    result = run_pytest(source, "--devarray-allocator")
+    assert failures(result) == {"kernel[assumes_zero]", "kernel[writes_past_end]"}
+    result.stdout.fnmatch_lines(["*past the end*", "*scratch = resource.allocate*"])
+
+
+def test_the_allocator_option_places_scratch_strictly(run_pytest):
+    source = """
+        from test_kernels import HOST, run
+
+        @pytest.mark.parametrize("kernel", ["correct", "discards_the_next"])
+        def test_kernel(kernel, run, cuda_device, cuda_stream):
+            scratch = cuda_device.memory_resource.allocate(4096, stream=cuda_stream)
+            y = DeviceArray.empty(1024, "f4")
+            run(kernel, int(scratch.handle), y.data_ptr(), cuda_stream, np.int32(1024))
+            scratch.close(cuda_stream)
+    """
+    result = run_pytest(source, "--devarray-allocator", "--devarray-checks=strict")
+    assert failures(result) == {"kernel[discards_the_next]"}
+    result.stdout.fnmatch_lines(["*ILLEGAL_ADDRESS: a kernel*"])
+
+
+def test_the_allocator_option_checks_real_cupy(run_pytest):
+    pytest.importorskip("cupy")
+    source = """
+        import cupy as cp
+        from test_kernels import HOST, run
+
+        @pytest.mark.parametrize("kernel", ["correct", "assumes_zero", "writes_past_end"])
+        def test_kernel(kernel, run, cuda_device):
+            x = cp.asarray(HOST)
+            y = cp.empty(1000, "f4")
+            run(kernel, x.data.ptr, y.data.ptr, cuda_device.default_stream)
+            cuda_device.sync()
+            cp.testing.assert_array_equal(y, 2 * HOST)
+    """
+    result = run_pytest(source, "--devarray-allocator")
+    assert failures(result) == {"kernel[assumes_zero]", "kernel[writes_past_end]"}
+    result.stdout.fnmatch_lines(["*past the end*", "*y = cp.empty*"])
