@@ -76,6 +76,16 @@ def test_scalars_and_lists_need_no_dtype(check, host, right, wrong):
         check(upload(host), wrong)
 
 
+@EACH
+@pytest.mark.parametrize("dtype", [object, "T"])
+def test_host_arrays_of_objects_and_of_variable_strings(check, dtype):
+    host = np.array(["a", "a"], dtype)
+    for right in ("a", ["a", "a"], host):
+        check(host, right)
+    with pytest.raises(AssertionError, match=r"\[1\]: a, expected ab"):
+        check(host, ["a", "ab"])
+
+
 def test_tolerances():
     array = upload(np.array([1.0, np.nan, np.inf]))
     assert_allclose(array, [1.01, np.nan, np.inf], rtol=0.02)

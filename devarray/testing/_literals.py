@@ -27,7 +27,7 @@ def as_written(value: Any) -> np.ndarray:
 
 def reference_for(dtype: np.dtype, value: Any) -> np.ndarray:
     """Python floats round to a float `dtype`, so that 0.1 is its nearest. Nothing else changes."""
-    if dtype.type in (*LONG_DOUBLES, np.object_):  # these hold every Python float as it is
+    if dtype.type in LONG_DOUBLES or dtype.kind in "OT":  # no value is rounded or cut to fit these
         return as_written(value)
     if not is_number(dtype) or set(map(type, np.array(value, object).flat)) <= _PYTHON_NUMBERS:
         with contextlib.suppress(ValueError):
