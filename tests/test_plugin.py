@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from plugin_support import XDIST
@@ -232,3 +234,35 @@ def test_options_apply_however_the_plugin_is_loaded(pytester, monkeypatch, way):
 def test_a_skip_is_placed_at_the_test(run_pytest, no_gpu):
     result = run_pytest(NEEDS_A_GPU, "-rs")
     result.stdout.fnmatch_lines(["SKIPPED * test_inner.py:?: devarray: no GPU*"] * 2)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [(None, ["012", "120"]), ("2,0", ["02", "20"]), ("1,-1,0", ["1", "1"])],
+)
+def test_spread_rotates_the_visible_devices(run_pytest, monkeypatch, visible, expected):
+    monkeypatch.setenv("DEVARRAY_SIMULATE", "3")
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    source = """
+        @pytest.mark.parametrize("faults", [True, False])
+        def test_it(faults, cuda_stream):
+            print("sees", "".join(device.name[-1] for device in Device.get_all_devices()))
+            assert cuda_stream.device.device_id == 0
+            if faults:
+                simulator.access(8, 4, cuda_stream)
+    """
+    result = run_pytest(source, "--devarray-spread", "-pxdist", "-n2", "--dist=each", "-rA")
+    result.assert_outcomes(passed=2, failed=2)
+    # Once for each worker, and once for its replacement.
+    assert sorted(re.findall(r"^sees (\d+)", str(result.stdout), re.M)) == sorted(expected * 2)
+
+
+def test_spread_needs_neither_workers_nor_a_gpu(run_pytest, no_gpu):
+    for workers in ([], ["-pxdist", "-n1"]):
+        run_pytest(NEEDS_A_GPU, "--devarray-spread", *workers).assert_outcomes(passed=1, skipped=3)
+
+
+def test_simulate_works_when_no_real_device_is_visible(run_pytest, no_gpu):
+    run_pytest("def test_it(cuda_stream): pass", "--devarray-simulate").assert_outcomes(passed=1)

@@ -13,10 +13,7 @@ FAULT = """
         import os
         def fault(stream=None):
             stream = stream or Device().create_stream()
-            address = ok(cu.cuMemAlloc(64))
-            memset(address, 0, 64, stream)
-            ok(cu.cuMemFreeAsync(address, 1))
-            ok(cu.cuStreamSynchronize(1))
+            simulator.access(8, 4, stream)
             return stream
         def use_the_gpu(): DeviceArray.zeros(1, "u1").to_numpy()
 """
@@ -46,6 +43,13 @@ GUILTY_AND_INNOCENT = """
         def test_skips(): fault(); pytest.skip()
         def test_last(): fault()
 """
+_BEGIN = "ok(cu.cuStreamBeginCapture(stream.handle, cu.CUstreamCaptureMode(0)))"
+CAPTURES = {
+    "fixture": f"stream = cuda_stream; {_BEGIN}; del stream, cuda_stream",
+    "own stream": f"stream = cuda_device.create_stream(); {_BEGIN}",
+    "builder": "builder = cuda_stream.create_graph_builder().begin_building('global')",
+    "own builder": "builder = cuda_device.create_graph_builder().begin_building('global')",
+}
 
 
 def verdicts(result):
@@ -197,3 +201,37 @@ def test_reruns_keep_the_explanation(run_pytest):
     result = run_pytest(FAULT + "        def test_it(cuda_stream): fault()", "-rfE", *RERUNS)
     assert outcomes(result) == {"test_it": ["FAILED"]}
     assert "compute-sanitizer" in reports(result)["test_it"]
+
+
+@pytest.mark.parametrize("ending", ["assert False", "ok(cu.cuCtxSynchronize())", "pytest.skip()"])
+@pytest.mark.parametrize("begin", CAPTURES.values(), ids=CAPTURES)
+def test_a_failure_during_capture_costs_one_test(run_pytest, begin, ending):
+    source = f"""
+        def test_stops(cuda_device, cuda_stream):
+            {begin}
+            {ending}
+        def test_innocent(cuda_stream):
+            ok(cu.cuMemFree(ok(cu.cuMemAlloc(1))))
+            ok(cu.cuCtxSynchronize())
+            use_the_gpu()
+        def test_overruns(cuda_stream):
+            memset(DeviceArray.zeros(4, "u1").data_ptr(), 0, 5, cuda_stream)
+    """
+    result = run_pytest(FAULT + source, "-rfE")
+    stops = {} if "skip" in ending else {"test_stops": ["FAILED"]}
+    assert outcomes(result) == stops | {"test_overruns": ["FAILED"]}
+    assert "past the end of uint8[4]" in reports(result)["test_overruns"]
+
+
+def test_a_unittest_failure_during_capture_costs_one_test(run_pytest):
+    source = f"""
+        import unittest
+        class Case(unittest.TestCase):
+            def test_1_stops(self):
+                use_the_gpu()
+                stream = DeviceArray.zeros(1, "u1").device.create_stream()
+                {_BEGIN}
+                self.fail()
+            def test_2_innocent(self): use_the_gpu()
+    """
+    run_pytest(FAULT + source).assert_outcomes(failed=1, passed=1)

@@ -137,6 +137,8 @@ class AfterTest:
         if shown is not None:
             self.unsuccessful = item.nodeid, getattr(item, "instance", None)
             self.unread.forget(shown)
+            if self.unread.under_unittest and not self.run.ruined_by:  # the phase did not raise
+                _end_captures(self.run.streams, shown)
         if report.skipped:  # in an `except` or `finally` clause, perhaps
             problem = _joined(
                 problem, [str(e) for e in chain(shown) if type(e) is MemoryCheckError]
@@ -175,11 +177,17 @@ class AfterTest:
 
 def _end_captures(streams: "list[Stream]", outcome: BaseException | None) -> None:
     """End the captures on our streams, and on those that `outcome` left in local variables."""
-    if not (core := sys.modules.get("cuda.core")):
-        return
-    for frame, _ in traceback.walk_tb(outcome.__traceback__ if outcome else None):
-        values = list(frame.f_locals.values())
-        streams = streams + [value for value in values if type(value) is core.Stream]
+    if outcome and "cuda.core" in sys.modules:
+        from cuda.core import Stream
+        from cuda.core.graph import GraphBuilder
+
+        frames = [frame for frame, _ in traceback.walk_tb(outcome.__traceback__)]
+        values = [value for frame in frames for value in frame.f_locals.values()]
+        streams = [
+            *streams,
+            *(value for value in values if type(value) is Stream),
+            *(v.stream for v in values if type(v) is GraphBuilder and not v.is_closed),
+        ]
     _runner.end_captures(*streams)
 
 

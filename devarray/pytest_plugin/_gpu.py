@@ -7,7 +7,7 @@ import pytest
 import devarray
 from devarray import NoDeviceError, _runner
 from devarray.pytest_plugin._faults import aftermath
-from devarray.pytest_plugin._run import RUN
+from devarray.pytest_plugin._run import RUN, Run
 
 NO_GPU = "devarray: no GPU"
 UNSUITABLE = "devarray: the test needs"
@@ -26,10 +26,9 @@ class Unmet(pytest.skip.Exception):  # type: ignore[name-defined,misc]
     """A skip that belongs at the test's own line."""
 
 
-def require_gpu(config: pytest.Config) -> int:
+def require_gpu(run: Run) -> int:
     """The number of devices. Only an absent GPU skips; a broken install raises."""
     __tracebackhide__ = True
-    run = config.stash[RUN]
     if run.ruined_by:
         pytest.fail(aftermath(run.ruined_by), pytrace=False)
     try:
@@ -54,22 +53,22 @@ def _needs(min_cc: Any = None, devices: int = 1, memory: int | None = None) -> t
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     # pytest calls this after it has applied `skip` marks and before it sets fixtures up.
-    for mark in item.iter_markers("needs_gpu"):
-        _check_mark(mark, item.config)
     run = item.config.stash[RUN]
+    for mark in item.iter_markers("needs_gpu"):
+        _check_mark(mark, run)
     if "cuda_device" in getattr(item, "fixturenames", ()):
         if run.ruined_by:
-            require_gpu(item.config)
+            require_gpu(run)
         if run.device:
             run.device.set_current()  # an earlier test may have switched
 
 
-def _check_mark(mark: pytest.Mark, config: pytest.Config) -> None:
+def _check_mark(mark: pytest.Mark, run: Run) -> None:
     try:
         min_cc, devices, memory = _needs(*mark.args, **mark.kwargs)
     except (TypeError, ValueError) as error:
         pytest.fail(f"bad arguments for {_SIGNATURE}: {error}", pytrace=False)
-    count = require_gpu(config)
+    count = require_gpu(run)
     from cuda.bindings import driver as cu
 
     if count < devices:

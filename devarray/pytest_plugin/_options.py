@@ -75,6 +75,7 @@ def _start(config: pytest.Config, options: argparse.Namespace) -> None:
             _runner.set_checks(level)
             patch.setenv("DEVARRAY_CHECKS", level)
         if run.simulate and not simulated_devices():
+            patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)  # it speaks of the real GPUs
             devarray.simulator.install()
             patch.setenv("DEVARRAY_SIMULATE", "1")
     except (RuntimeError, ValueError) as error:
