@@ -227,8 +227,10 @@ def test_options_apply_however_the_plugin_is_loaded(pytester, monkeypatch, way):
     pytester.makepyfile("import os\ndef test_it(): assert os.environ['DEVARRAY_CHECKS'] == 'off'")
     if way == "conftest":
         pytester.makeconftest("pytest_plugins = ['devarray.pytest_plugin']")
-    plugins = ["devarray.pytest_plugin"] * (way == "main")
-    pytester.runpython_c(f"import pytest; pytest.main([], {plugins})").assert_outcomes(passed=1)
+        script = "import pytest; pytest.main()"
+    else:  # as an entry point of an editable install is: not marked for rewriting
+        script = "import pytest, devarray.pytest_plugin as plugin; pytest.main([], [plugin])"
+    pytester.runpython_c(script).assert_outcomes(passed=1, warnings=0)
 
 
 def test_a_skip_is_placed_at_the_test(run_pytest, no_gpu):

@@ -6,6 +6,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Generator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -75,8 +76,10 @@ class AfterTest:
             return (yield from self._checked(item, last=True, everything=nextitem is None))
         finally:
             _runner.attribute_to(None)
-            while self.run.streams:
-                self.run.streams.pop().close()
+            # cuda.core warns of each stream that it cannot destroy in a ruined context.
+            with warnings.catch_warnings(action="ignore") if self.run.ruined_by else nullcontext():
+                while self.run.streams:
+                    self.run.streams.pop().close()
 
     def _checked(self, item: pytest.Item, *, last: bool, everything: bool) -> Wrapper:
         __tracebackhide__ = True
