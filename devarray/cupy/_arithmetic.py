@@ -130,5 +130,7 @@ def _overwritten(result: Any, values: Any, where: Any = True) -> Any:
     if isinstance(result, tuple):
         return tuple(_overwritten(*pair, where) for pair in zip(result, values, strict=True))
     result = np.asarray(result)
+    if result.dtype.kind in "iuf":
+        values = np.real(values)  # NumPy has warned of this already
     np.copyto(result, cast(values, result.dtype), where=where)
     return result

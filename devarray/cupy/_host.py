@@ -41,7 +41,7 @@ class Mirrors:
             return type(value)(map(self.download, value))
         if isinstance(value, slice):
             bounds = self.download((value.start, value.stop, value.step))
-            return slice(*(x.item() if isinstance(x, np.ndarray) else x for x in bounds))
+            return slice(*(x.item() if getattr(x, "ndim", None) == 0 else x for x in bounds))
         if id(value) not in self.pairs:
             if (array := _placement.on_device(DeviceArray, value)) is None:
                 return value

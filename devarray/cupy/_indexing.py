@@ -1,7 +1,6 @@
 """Indexing and assignment with CuPy's rules. Only the selected elements move."""
 
-from collections.abc import Iterator
-from typing import Any, Generic
+from typing import Any, Generic, Self
 
 import numpy as np
 
@@ -102,13 +101,16 @@ class Flat(Generic[Array]):
     """`a.flat`."""
 
     def __init__(self, base: Array) -> None:
-        self.base = base
+        self.base, self._remaining = base, iter(range(base.size))
 
     def __len__(self) -> int:
         return self.base.size
 
-    def __iter__(self) -> Iterator[Array]:
-        return self.copy().__iter__()
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Array:
+        return self[next(self._remaining)]
 
     def __getitem__(self, key: object) -> Array:
         return take(self.base, self._indices(key), None, None, "raise")
@@ -121,14 +123,14 @@ class Flat(Generic[Array]):
         return self[:]
 
     def _indices(self, key: object) -> np.ndarray:
-        if isinstance(key, tuple | bool):
-            raise IndexError("unsupported iterator index; pass an integer, a slice or an array")
         if key is ...:
             key = slice(None)
         if isinstance(key, slice):
             return np.arange(*key.indices(len(self)))
         index = np.asarray(_host.download(key))
-        return np.arange(len(self))[index] if index.dtype.kind == "b" else index
+        if isinstance(key, tuple | bool) or (index.size and index.dtype.kind not in "iub"):
+            raise IndexError("unsupported iterator index; pass an integer, a slice or an array")
+        return np.arange(len(self))[index] if index.dtype.kind == "b" else index.astype(np.int64)
 
 
 def _offsets(a: DeviceArray, key: object) -> np.ndarray:

@@ -104,7 +104,7 @@ class ndarray(NDArrayOperatorsMixin, _extend.ExtensibleArray):
 
     def fill(self, value: Any) -> None:
         """Set every element to one value."""
-        if not isinstance(value, int | float) and np.ndim(value):
+        if not (isinstance(value, (int, float)) or self.dtype.names) and np.ndim(value):
             raise ValueError("a non-scalar array cannot be used for fill; assign it to a[...]")
         _indexing.assign(self, value)
 
@@ -207,9 +207,9 @@ class ndarray(NDArrayOperatorsMixin, _extend.ExtensibleArray):
         if not copy:
             try:
                 return DeviceArray.reshape(self, *shape, order=order)
-            except ValueError:
+            except ValueError as error:
                 if copy is not None:
-                    raise
+                    raise ValueError(f"Unable to avoid creating a copy: {error}") from None
         return DeviceArray.reshape(self.copy(order), *shape, order=order)
 
     def ravel(self, order: str = "C") -> "ndarray":
@@ -382,11 +382,12 @@ def _define(names: Iterable[str], run: Callable[..., object]) -> None:
 
 
 def _method(run: Callable[..., object], numpys: Callable) -> Callable:
-    @functools.wraps(numpys, ("__name__", "__doc__"), ())
     def method(*args: object, **kwargs: object) -> object:
         __tracebackhide__ = True
         return run(numpys, *args, **kwargs)
 
+    method.__name__, method.__qualname__ = numpys.__name__, f"ndarray.{numpys.__name__}"
+    method.__doc__ = f"As `numpy.ndarray.{numpys.__name__}`, on the device."
     return method
 
 

@@ -18,12 +18,12 @@ def create(make: Callable[..., Array], *args: Any, **options: Any) -> Array:
     array = make(*args, **options, stream=current, memory_resource=memory.current_resource())
     if memory.default_pool.limits:
         memory.default_pool.admit(array)
-    if current is not None and current.capture is not None:
+    if current is not None and current.captured is not None:
         # CuPy's graph would write the first contents on each launch, and its pool keeps the memory.
-        current.capture.kept.append(array)
+        current.captured.append(array)
         if array.size and not _extend.came_from_empty(array):
             first = make(*args, **options, stream=None, memory_resource=_extend.PLAIN_MEMORY)
-            current.capture.kept.append(first)
+            current.captured.append(first)
             memory.pointer_to(array).copy_from_async(first.data_ptr(), array.nbytes, current)
     return array
 

@@ -73,7 +73,11 @@ class Generator(_Source):
         self._numpy = np.random.default_rng(bit_generator)
 
 
-XORWOW = MRG32k3a = Philox4x3210 = np.random.PCG64
+class XORWOW(np.random.PCG64):
+    """A bit generator. Dask picks its library by the module of this type, so it is not NumPy's."""
+
+
+MRG32k3a = Philox4x3210 = XORWOW
 _state = RandomState()
 
 

@@ -13,10 +13,10 @@ from cuda.core import Buffer, MemoryResource
 
 from devarray import DeviceArray, _extend
 from devarray import OutOfMemoryError as OutOfMemoryError
-from devarray._extend import PLAIN_MEMORY, StreamLike, current_ordinal, stream_handle
+from devarray._extend import PLAIN_MEMORY, StreamLike, current_ordinal
 from devarray.cupy.cuda import runtime
 from devarray.cupy.cuda.device import Device
-from devarray.cupy.cuda.stream import get_current_stream
+from devarray.cupy.cuda.stream import get_current_stream, handle_of
 
 Allocator = Callable[[int], "MemoryPointer"]
 Address = SupportsInt | ctypes.c_void_p
@@ -100,21 +100,17 @@ class MemoryPointer:
 
     def copy_from_async(self, mem: Address, size: int, stream: StreamLike | None = None) -> None:
         """Queue `copy_from` on `stream`, by default the current one."""
-        runtime.memcpyAsync(self.ptr, _address(mem), size, runtime.memcpyDefault, _handle(stream))
+        runtime.memcpyAsync(self.ptr, _address(mem), size, runtime.memcpyDefault, handle_of(stream))
 
     copy_from_device_async = copy_from_host_async = copy_from_async
 
     def copy_to_host_async(self, mem: Address, size: int, stream: StreamLike | None = None) -> None:
         """Queue `copy_to_host` on `stream`, by default the current one."""
-        runtime.memcpyAsync(_address(mem), self.ptr, size, runtime.memcpyDefault, _handle(stream))
+        runtime.memcpyAsync(_address(mem), self.ptr, size, runtime.memcpyDefault, handle_of(stream))
 
     def memset_async(self, value: int, size: int, stream: StreamLike | None = None) -> None:
         """Queue `memset` on `stream`, by default the current one."""
-        runtime.memsetAsync(self.ptr, value, size, _handle(stream))
-
-
-def _handle(stream: StreamLike | None) -> int:
-    return stream_handle(stream or get_current_stream())
+        runtime.memsetAsync(self.ptr, value, size, handle_of(stream))
 
 
 def _address(pointer: Address) -> int:

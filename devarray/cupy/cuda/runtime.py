@@ -113,20 +113,11 @@ def deviceCanAccessPeer(device: int, peerDevice: int) -> int:
 
 def deviceEnablePeerAccess(peerDevice: int) -> None:
     """Let kernels on the current device use arrays on `peerDevice`."""
-    _call(cu.cuCtxEnablePeerAccess, _context_of(peerDevice), 0)
-
-
-def deviceDisablePeerAccess(peerDevice: int) -> None:
-    """Undo deviceEnablePeerAccess."""
-    _call(cu.cuCtxDisablePeerAccess, _context_of(peerDevice))
-
-
-def _context_of(device: int) -> object:
     previous = _call(cu.cuCtxGetCurrent)
-    setDevice(device)
-    context = _call(cu.cuCtxGetCurrent)
+    setDevice(peerDevice)
+    peer = _call(cu.cuCtxGetCurrent)
     _extend.ok(cu.cuCtxSetCurrent(previous))
-    return context
+    _call(cu.cuCtxEnablePeerAccess, peer, 0)
 
 
 class PointerAttributes(NamedTuple):

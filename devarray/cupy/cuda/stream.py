@@ -6,11 +6,10 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import cuda.core
 from cuda.bindings import driver as cu
-from cuda.core.graph import GraphBuilder
 
 from devarray import DeviceArray, _extend
 from devarray._extend import StreamLike, current_ordinal, stream_handle
@@ -18,7 +17,6 @@ from devarray.cupy.cuda import runtime
 
 _PER_THREAD = int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0")) != 0
 _DEFAULT_HANDLE = runtime.streamPerThread if _PER_THREAD else runtime.streamLegacy
-_CAPTURE_MODES = {None: "relaxed", 0: "global", 1: "thread_local", 2: "relaxed"}
 
 
 class _Current(threading.local):
@@ -49,14 +47,13 @@ def get_current_stream(device_id: int = -1) -> "Stream":
     return current(None if device_id == -1 else device_id) or Stream.null
 
 
+def handle_of(stream: StreamLike | None) -> int:
+    """The handle of `stream`, by default the current one."""
+    return stream_handle(stream) if stream else get_current_stream().ptr or _DEFAULT_HANDLE
+
+
 def _core(stream: StreamLike | None) -> cuda.core.Stream:
-    handle = stream_handle(stream) if stream else get_current_stream().ptr or _DEFAULT_HANDLE
-    return cuda.core.Stream.from_handle(handle or runtime.streamLegacy)
-
-
-class _Capture(NamedTuple):
-    builder: GraphBuilder
-    kept: list[object]  # what the graph refers to
+    return cuda.core.Stream.from_handle(handle_of(stream) or runtime.streamLegacy)
 
 
 # Host functions by id(). A queued one lives until it has run, a captured one as long as its graph.
@@ -78,7 +75,7 @@ class Stream:
 
     null: ClassVar["Stream"]
     ptds: ClassVar["Stream"]
-    capture: _Capture | None = None
+    captured: list[object] | None = None  # during a capture, what its graph must keep alive
 
     def __init__(
         self,
@@ -145,8 +142,10 @@ class Stream:
         """Queue `callback(arg)`, which runs on a thread of the driver and must not call CUDA."""
         function = functools.partial(callback, arg)
         _host_functions[id(function)] = function
-        if self.is_capturing():
-            self._own_capture().kept.append(function)
+        if self.captured is not None:
+            self.captured.append(function)
+        elif self.is_capturing():
+            raise RuntimeError("a host function needs a capture begun by this Stream object")
         else:
             _queued.add(function)
         entry = cu.CUhostFn(ctypes.cast(_HOST_ENTRY, ctypes.c_void_p).value)
@@ -156,28 +155,19 @@ class Stream:
         """Record work in a graph instead of running it. `mode` is a `streamCaptureMode`."""
         if self.ptr in (0, runtime.streamLegacy):
             raise RuntimeError("cannot capture on the default (legacy) stream; make a Stream")
-        if mode not in _CAPTURE_MODES:
-            raise ValueError(f"mode is {mode!r}; pass one of runtime.streamCaptureMode*")
-        with _extend.in_context():
-            builder = _core(self).create_graph_builder()
-            self.capture = _Capture(builder.begin_building(_CAPTURE_MODES[mode]), [])
+        # Not cuda.core's GraphBuilder: in 1.2 it cannot end a capture that has failed.
+        mode = runtime.streamCaptureModeRelaxed if mode is None else mode
+        runtime._call(cu.cuStreamBeginCapture, self.ptr, cu.CUstreamCaptureMode(mode))
+        self.captured = []
 
     def end_capture(self) -> "Graph":
         """The work that was recorded since begin_capture()."""
-        capture, self.capture = self._own_capture(), None
-        with _extend.in_context():
-            return Graph(capture.builder.end_building().complete(), capture)
+        captured, self.captured = self.captured, None
+        return Graph(int(runtime._call(cu.cuStreamEndCapture, self.ptr)), captured)
 
     def is_capturing(self) -> bool:
         """Whether work is being recorded, by any library."""
         return bool(runtime._call(cu.cuStreamIsCapturing, self.ptr))
-
-    def _own_capture(self) -> _Capture:
-        if self.capture is None:
-            raise runtime.CUDARuntimeError(
-                "cudaErrorIllegalState: no capture was begun on this Stream; call begin_capture()"
-            )
-        return self.capture
 
     @property
     def done(self) -> bool:
@@ -224,18 +214,19 @@ _default = Stream.ptds if _PER_THREAD else None
 class Graph:
     """Work that Stream.end_capture() recorded."""
 
-    def __init__(self, graph: cuda.core.graph.Graph, capture: _Capture) -> None:
-        self._graph, self._capture = graph, capture
+    def __init__(self, graph: int, captured: object) -> None:
+        self.graph, self._captured = graph, captured
+        weakref.finalize(self, cu.cuGraphDestroy, graph).atexit = False
+        self.graphExec = int(runtime._call(cu.cuGraphInstantiate, graph, 0))
+        weakref.finalize(self, cu.cuGraphExecDestroy, self.graphExec).atexit = False
 
     def launch(self, stream: StreamLike | None = None) -> None:
         """Queue the work on `stream`, by default the current one."""
-        with _extend.in_context():
-            self._graph.launch(_core(stream))
+        runtime._call(cu.cuGraphLaunch, self.graphExec, handle_of(stream))
 
     def upload(self, stream: StreamLike | None = None) -> None:
         """Prepare for a quick first launch."""
-        with _extend.in_context():
-            self._graph.upload(_core(stream))
+        runtime._call(cu.cuGraphUpload, self.graphExec, handle_of(stream))
 
 
 class Event:
