@@ -235,3 +235,15 @@ def test_a_unittest_failure_during_capture_costs_one_test(run_pytest):
             def test_2_innocent(self): use_the_gpu()
     """
     run_pytest(FAULT + source).assert_outcomes(failed=1, passed=1)
+
+
+def test_a_new_worker_keeps_the_coverage_of_the_last(run_pytest):
+    pytest.importorskip("pytest_cov")
+    source = """
+        def test_faults(cuda_stream):
+            fault()
+        def test_innocent():
+            use_the_gpu()
+    """
+    result = run_pytest(FAULT + source, "-pxdist", "-n1", "-ppytest_cov.plugin", "--cov=.")
+    result.stdout.fnmatch_lines(["test_inner.py * 100%"])

@@ -6,6 +6,7 @@ learns of it: it gives its orders to a seat, and a new worker takes the seat ove
 """
 
 import contextlib
+import os
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -157,6 +158,10 @@ def pytest_testnodedown(node: Worker) -> None:
     seating = node.config.stash[_SEATING]
     if seating.seats[node].to_run:
         node.gateway.exit()  # or the process would keep its GPU memory until the run ends
+        if node.config.getoption("cov_source", None):
+            # Otherwise pytest-cov starts the new worker by erasing the others' data, even in use.
+            options = os.environ.get("PYTEST_ADDOPTS", "")
+            node.gateway.spec.env["PYTEST_ADDOPTS"] = f"{options} --cov-append"
         seat = seating.vacant = seating.seats.pop(node)
         # xdist has no public way to start a worker in the middle of a run.
         successor = distributor._clone_node(node)
