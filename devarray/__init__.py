@@ -8,12 +8,14 @@ from devarray._errors import MemoryCheckError, NoDeviceError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from devarray._array import DeviceArray
-    from devarray._context import compute_capability
-    from devarray._driver import is_available
-    from devarray._heap import check
+    from devarray._cuda.devices import compute_capability
+    from devarray._cuda.driver import is_available
+    from devarray._memory.heaps import check
+    from devarray._memory.resource import CheckedMemoryResource
 
 __version__ = "0.1.0"
 __all__ = [
+    "CheckedMemoryResource",
     "DeviceArray",
     "MemoryCheckError",
     "NoDeviceError",
@@ -24,10 +26,11 @@ __all__ = [
 ]
 
 _HOMES = {
+    "CheckedMemoryResource": "_memory.resource",
     "DeviceArray": "_array",
-    "check": "_heap",
-    "compute_capability": "_context",
-    "is_available": "_driver",
+    "check": "_memory.heaps",
+    "compute_capability": "_cuda.devices",
+    "is_available": "_cuda.driver",
 }
 
 

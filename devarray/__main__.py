@@ -9,7 +9,7 @@ from importlib import metadata
 from textwrap import indent
 
 import devarray
-from devarray import _settings
+from devarray import _runner
 
 
 def _report_install() -> list[str]:
@@ -47,8 +47,11 @@ def _import_cuda_core() -> None:
 def _report_driver() -> None:
     from cuda.bindings import driver as cu
 
-    from devarray._driver import device_count, driver_is_installed, ok
+    from devarray._cuda.driver import device_count, ok
+    from devarray._cuda.system import driver_is_installed
 
+    if devarray.simulator.installed_devices() or not driver_is_installed():
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # it would hide the simulated devices too
     if not driver_is_installed():
         print("driver         none is installed, so this run uses the simulator")
         devarray.simulator.install()
@@ -78,7 +81,7 @@ def _round_trip() -> None:
     from cuda.core import Device
 
     from devarray import DeviceArray
-    from devarray._driver import ok
+    from devarray._cuda.driver import ok
     from devarray.testing import assert_array_equal
 
     device = Device()
@@ -116,7 +119,7 @@ def _show_report(action: Callable[[], object]) -> None:
 def main() -> None:
     if problems := _report_install():
         sys.exit("\n".join(f"problem: {problem}" for problem in problems))
-    _settings.checks = True  # without guards, the planted overrun would be a real one
+    _runner.set_checks("on")  # without guards, the planted overrun would be a real one
     _round_trip()
 
 

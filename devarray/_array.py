@@ -1,37 +1,39 @@
 """DeviceArray: a lease on memory, an address in it, and a layout."""
 
-from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple, NoReturn, Self, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple, NoReturn, Self, SupportsIndex, TypeVar
 
 import numpy as np
 from cuda.core import Device, MemoryResource, Stream
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from devarray import (
-    _access,
-    _array_interface,
-    _borrow,
-    _dlpack,
-    _layout,
-    _memory,
-    _transfer,
-    _values,
-)
-from devarray._context import CPU, CUDA, PINNED, Lane, StreamLike, lane_for
+from devarray import _layout, _values, _views
+from devarray._cuda.devices import DeviceLike
+from devarray._cuda.pointers import CPU, CUDA
+from devarray._cuda.streams import StreamLike, StreamRef, stream_for
+from devarray._exchange import array_interface, dlpack, foreign
 from devarray._layout import Layout, address_of, dense, parse_dtype, parse_shape
-from devarray._memory import Lease
+from devarray._memory.block import Block, Lease
+from devarray._memory.heaps import heaps
+from devarray._memory.placements import Loan
+from devarray._memory.plan import Alignment
 
 Shape = int | tuple[int, ...] | list[int]
-DeviceLike: TypeAlias = Device | int | None
+Axes = SupportsIndex | Sequence[SupportsIndex] | None
+Array = TypeVar("Array", bound="DeviceArray")
+
+_new = object.__new__
 
 
 class Flags(NamedTuple):
+    """As `numpy.ndarray.flags`: read them as attributes, or by name or letter."""
+
     c_contiguous: bool
     f_contiguous: bool
     owndata: bool
     writeable: bool
 
-    def __getitem__(self, name: Any) -> bool:  # type: ignore[override]
+    def __getitem__(self, name: str) -> bool:  # type: ignore[override]
         short = {"C": "c_contiguous", "F": "f_contiguous", "O": "owndata", "W": "writeable"}
         return self._asdict()[short.get(name) or str(name).lower()]
 
@@ -40,30 +42,28 @@ class DeviceArray:
     """An array in CUDA memory. It moves data and hands out pointers; NumPy does the arithmetic."""
 
     __module__ = "devarray"
-    __slots__ = ("_lease", "_address", "_layout", "_readonly", "_base", "_owns", "__weakref__")
+    __slots__ = ("_lease", "_address", "_layout", "_readonly", "_base", "__weakref__")
 
     _lease: Lease | None
     _address: int
     _layout: Layout
     _readonly: bool
-    _base: "DeviceArray | None"
-    _owns: bool
+    # For a view, the array that it came from. Otherwise, whether this one owns its memory.
+    _base: "DeviceArray | bool"
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError(
             "make a DeviceArray with DeviceArray.from_numpy(), empty(), zeros() or full()"
         )
 
-    @classmethod
-    def _wrap(cls, lease: Lease, readonly: bool = False) -> Self:
-        self = object.__new__(cls)
+    def _bind(self, lease: Lease, readonly: bool = False, owns: bool = True) -> Self:
+        """Become the array of a whole block."""
         block = lease.block
         self._lease = lease
         self._address = block.address
         self._layout = block.layout
         self._readonly = readonly
-        self._base = None
-        self._owns = block.owned
+        self._base = owns
         return self
 
     # Making
@@ -81,8 +81,9 @@ class DeviceArray:
         """Copy `array` to the device. F order is kept; any other layout becomes C order."""
         host = array if type(array) is np.ndarray else _values.host_array(array, "from_numpy")
         layout = dense(host.shape, host.dtype, "F" if host.flags.fnc else "C")
-        lease = _memory.allocate(lane_for(stream, device), layout, host, memory_resource, readonly)
-        return cls._wrap(lease, bool(readonly))
+        self, ref = _new(cls), stream_for(stream, device)
+        lease = heaps[ref.gpu].allocate(self, ref, layout, host, memory_resource, readonly)
+        return self._bind(lease, bool(readonly))
 
     @classmethod
     def empty(
@@ -97,9 +98,8 @@ class DeviceArray:
     ) -> Self:
         """An array that holds poison until something writes to it."""
         layout = dense(parse_shape(shape), parse_dtype(dtype), order)
-        lease = _memory.allocate(lane_for(stream, device), layout, None, memory_resource)
-        lease.block.from_empty = True
-        return cls._wrap(lease)
+        self, ref = _new(cls), stream_for(stream, device)
+        return self._bind(heaps[ref.gpu].allocate(self, ref, layout, None, memory_resource))
 
     @classmethod
     def zeros(
@@ -112,17 +112,16 @@ class DeviceArray:
         stream: StreamLike | None = None,
         memory_resource: MemoryResource | None = None,
     ) -> Self:
+        """An array whose bytes are all zero."""
         layout = dense(parse_shape(shape), parse_dtype(dtype), order)
-        source = bytes(1)
-        return cls._wrap(
-            _memory.allocate(lane_for(stream, device), layout, source, memory_resource)
-        )
+        self, ref = _new(cls), stream_for(stream, device)
+        return self._bind(heaps[ref.gpu].allocate(self, ref, layout, b"\0", memory_resource))
 
     @classmethod
     def full(
         cls,
         shape: Shape,
-        fill_value: Any,
+        fill_value: object,
         dtype: DTypeLike,
         *,
         order: Literal["C", "F"] = "C",
@@ -130,11 +129,11 @@ class DeviceArray:
         stream: StreamLike | None = None,
         memory_resource: MemoryResource | None = None,
     ) -> Self:
+        """An array of one value, which must fit the dtype."""
         layout = dense(parse_shape(shape), parse_dtype(dtype), order)
-        source = _values.element_for(fill_value, layout.dtype, "full").tobytes()
-        return cls._wrap(
-            _memory.allocate(lane_for(stream, device), layout, source, memory_resource)
-        )
+        element = _values.element_for(fill_value, layout.dtype, "full").tobytes()
+        self, ref = _new(cls), stream_for(stream, device)
+        return self._bind(heaps[ref.gpu].allocate(self, ref, layout, element, memory_resource))
 
     # Borrowing
 
@@ -149,24 +148,38 @@ class DeviceArray:
                 "use from_dlpack(), or from_numpy() for host data"
             ) from error
         # A view, so that the memory survives obj.close().
-        producer = (obj, obj[...]) if isinstance(obj, DeviceArray) else obj
-        return cls._from_foreign(_array_interface.parse(interface), producer, stream)
+        producer = obj._view(0, obj._layout) if isinstance(obj, DeviceArray) else obj
+        return cls._borrow(array_interface.parse(interface), producer, stream)
 
     @classmethod
-    def _from_foreign(
-        cls, foreign: _borrow.Foreign, producer: object, stream: StreamLike | None = None
-    ) -> Self:
-        lane, kind = _borrow.vet(foreign, stream, ValueError)
-        return cls._wrap(_borrow.adopt(foreign, lane, kind, producer), foreign.readonly)
-
-    @classmethod
-    def from_dlpack(cls, obj: Any, *, stream: StreamLike | None = None) -> Self:
+    def from_dlpack(cls, obj: object, *, stream: StreamLike | None = None) -> Self:
         """Wrap the memory of a DLPack object or capsule without copying it."""
-        capsule, pending = _dlpack.capsule_of(obj, stream)
-        foreign, ordinal = _dlpack.parse(capsule, pending)
-        lane, kind = _borrow.vet(foreign, stream, BufferError, ordinal)
-        lease = _borrow.adopt(foreign, lane, kind, _dlpack.Consumed(capsule))
-        return cls._wrap(lease, foreign.readonly)
+        capsule, pending = dlpack.capsule_of(obj, stream)
+        tensor = dlpack.Tensor(capsule)
+        self = cls._borrow(tensor.parse(pending), tensor, stream, BufferError)
+        tensor.consume()
+        return self
+
+    @classmethod
+    def _borrow(
+        cls,
+        memory: foreign.Foreign,
+        producer: object,
+        stream: StreamLike | None = None,
+        error: type[Exception] = ValueError,
+    ) -> Self:
+        address, layout, readonly, pending, stated_kind, _ = memory
+        kind, ordinal, start, end = foreign.locate(memory, error)
+        self, ref, lender = _new(cls), stream_for(stream, ordinal), None
+        heap = heaps[ref.gpu]
+        if layout.nbytes:
+            if lender := heap.block_at(address, start):
+                kind, own = lender.placement.kind, lender.layout
+                start, end = lender.address + own.low, lender.address + own.high
+            foreign.require_within(memory, start, end, bool(lender), error)
+        loan, kind = Loan(producer, lender), stated_kind or kind
+        lease = heap.borrow(self, ref, layout, address, kind, loan, end - start, pending)
+        return self._bind(lease, readonly, False)
 
     # Moving
 
@@ -175,16 +188,13 @@ class DeviceArray:
     ) -> np.ndarray:
         """Wait for `stream`, by default the whole device, then check the array and copy it."""
         __tracebackhide__ = True
-        lease, layout = self._open(), self._layout
+        block, layout = (self._lease or self._open()).block, self._layout
         if out is None:
             host = np.empty(layout.shape, layout.dtype, layout.order)
         else:
             host = _values.destination_for(out, layout)
-        block = lease.block
-        heap = block.heap
-        with heap.gpu.current():
-            heap.wait(None if stream is None else lane_for(stream, heap.gpu.ordinal).handle)
-            _access.read(block, self._address, layout, host)
+        handle = None if stream is None else stream_for(stream, block.heap.gpu.ordinal).handle
+        block.heap.read(block, self._address, layout, host, handle)
         if out is None:
             return host
         if not np.may_share_memory(out, host):
@@ -193,25 +203,31 @@ class DeviceArray:
 
     copy_to_host = to_numpy
 
-    def copy_from_host(self, array: Any, *, stream: StreamLike | None = None) -> None:
+    def copy_from_host(self, array: ArrayLike, *, stream: StreamLike | None = None) -> None:
         """Wait for `stream`, by default the whole device, then overwrite the array."""
         self._writable()
         self._write(_values.source_for(array, self._layout, "copy_from_host"), stream)
 
-    def fill(self, value: Any) -> None:
+    def fill(self, value: object) -> None:
+        """Wait for the device, then overwrite the array with one value."""
         self._writable()
-        element = _values.element_for(value, self.dtype, "fill")
-        self._write(_values.repeated(element, self.shape))
+        layout = self._layout
+        self._write(
+            _values.repeated(_values.element_for(value, layout.dtype, "fill"), layout.shape)
+        )
 
     def copy(self) -> Self:
         """A writable array with its own memory, of the same kind and on the same stream."""
         block = self._open().block
-        layout = dense(self.shape, self.dtype, self._layout.order)
-        duplicate = self._wrap(_memory.allocate(block.lane, layout, None, block.resource))
-        duplicate._write(self)
-        return duplicate
+        return self._copy(self._layout.order, block.stream, block.placement.resource)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def _copy(self, order: str, ref: StreamRef, resource: MemoryResource | None) -> Self:
+        block, duplicate = self._open().block, _new(type(self))
+        layout = dense(self._layout.shape, self._layout.dtype, order)
+        source = block, self._address, self._layout
+        return duplicate._bind(block.heap.copy(duplicate, ref, layout, resource, source))
+
+    def __setitem__(self, key: object, value: object) -> None:
         self._writable()
         target = DeviceArray.__getitem__(self, key)
         if (source := as_device_array(value)) is not None:
@@ -230,36 +246,28 @@ class DeviceArray:
 
     def _write(self, source: "np.ndarray | DeviceArray", stream: StreamLike | None = None) -> None:
         """Store a source of the right shape and, but for byte order and padding, dtype."""
-        lease, layout = self._writable(), self._layout
-        block = lease.block
-        block.from_empty = False
-        # In a view of some fields of a record, the gaps hold the other fields.
-        by_field = _layout.has_gaps(layout.dtype) and not (
-            block.owned and layout.dtype == block.layout.dtype
-        )
-        if isinstance(source, DeviceArray) and (by_field or source.dtype != layout.dtype):
+        block, layout = self._writable().block, self._layout
+        by_field = layout.is_record and shares_padding(block, layout.dtype)
+        if isinstance(source, DeviceArray):
+            if not by_field and source.dtype == layout.dtype:
+                return block.heap.assign(
+                    block, self._address, layout, source._address, source._layout
+                )
             source = source.to_numpy().astype(layout.dtype, copy=False)
         if by_field:
             for name in layout.dtype.names or ():
-                self[name]._write(source[name], stream)
+                DeviceArray.__getitem__(self, name)._write(source[name], stream)
             return
-        gpu = block.heap.gpu
-        handle = None if stream is None else lane_for(stream, gpu.ordinal).handle
-        with gpu.current():
-            if isinstance(source, np.ndarray):
-                return _access.write(block, self._address, layout, source, handle)
-            block.heap.wait(handle)
-            if layout.nbytes:
-                _transfer.copy(gpu, self._address, layout, source._address, source._layout)
+        handle = None if stream is None else stream_for(stream, block.heap.gpu.ordinal).handle
+        block.heap.write(block, self._address, layout, source, handle)
 
     # Owning
 
     def close(self) -> None:
         """Give the memory up. Views and capsules keep it alive; any other use is then a fault."""
-        if self._lease is not None:
-            holder = [self._lease, self._base]
-            self._lease = self._base = None
-            _memory.close(holder)
+        if (lease := self._lease) is not None:
+            self._lease, self._base = None, self._base is True
+            lease.block.heap.close(lease)
 
     def __enter__(self) -> Self:
         self._open()
@@ -281,20 +289,22 @@ class DeviceArray:
 
     @property
     def closed(self) -> bool:
+        """Whether `close()` has been called."""
         return self._lease is None
 
     @property
     def owns_data(self) -> bool:
         """False for views and borrowed arrays."""
-        return self._owns
+        return self._base is True
 
     @property
     def base(self) -> "DeviceArray | None":
         """The array that this is a view of."""
-        return self._base
+        return None if isinstance(self._base, bool) else self._base
 
     @property
     def readonly(self) -> bool:
+        """Whether devarray refuses to write to it, and exports say so."""
         return self._readonly
 
     def __copy__(self) -> Self:
@@ -303,52 +313,61 @@ class DeviceArray:
     def __deepcopy__(self, memo: dict) -> Self:
         return self.copy()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         raise TypeError("a DeviceArray cannot be pickled; pickle array.to_numpy() instead")
 
     # Describing
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._layout.shape
 
     @property
     def dtype(self) -> np.dtype:
+        """The NumPy dtype of the elements."""
         return self._layout.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._layout.shape)
 
     @property
     def size(self) -> int:
-        return self._layout.template.size
+        """The number of elements."""
+        return self._layout.size
 
     @property
     def itemsize(self) -> int:
+        """The bytes in one element."""
         return self._layout.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The bytes in all elements."""
         return self._layout.nbytes
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """In bytes."""
+        """The step along each axis, in bytes."""
         return self._layout.strides
 
     @property
     def flags(self) -> Flags:
-        flags = self._layout.template.flags
-        return Flags(flags.c_contiguous, flags.f_contiguous, self._owns, not self._readonly)
+        """Contiguity, ownership and writability."""
+        layout = self._layout
+        return Flags(layout.c_contiguous, layout.f_contiguous, self.owns_data, not self._readonly)
 
     @property
     def device(self) -> Device:
+        """The cuda.core.Device that the array is on."""
         return Device(self._open().block.heap.gpu.ordinal)
 
     @property
     def stream(self) -> Stream:
-        return self._open().block.lane.public_stream()
+        """The cuda.core.Stream that consumers must order their work with."""
+        return self._open().block.stream.public()
 
     def __len__(self) -> int:
         if not self.shape:
@@ -356,63 +375,66 @@ class DeviceArray:
         return self.shape[0]
 
     def __repr__(self) -> str:
-        if not hasattr(self, "_owns"):  # pytest prints `self` when a constructor raises
+        if not hasattr(self, "_base"):  # pytest prints `self` when a constructor raises
             return "<DeviceArray, not initialised>"
         if (lease := self._lease) is None:
             return f"<DeviceArray {self._layout}, closed>"
         block = lease.block
         notes = [
             f"on device {block.heap.gpu.ordinal} at {self._address:#x}",
-            f"stream {block.lane.handle:#x}",
+            f"stream {block.stream.handle:#x}",
             not self.flags.c_contiguous and f"strides {self.strides}",
             self._readonly and "read-only",
-            self._base is not None and "view",
-            not block.owned and "borrowed",
+            self.base is not None and "view",
+            not block.placement.owned and "borrowed",
         ]
         return f"<DeviceArray {self._layout} {', '.join(note for note in notes if note)}>"
 
     # Viewing
 
-    def _view(self, template: np.ndarray, cls: Any = None) -> Self:
-        """The view that `template` is of this array's placeholder."""
-        view = (cls or type(self))._wrap(self._open(), self._readonly)
-        view._address = self._address + address_of(template) - self._layout.origin
-        view._layout, view._owns = Layout(template), False
-        view._base = self if self._base is None else self._base
+    def _view(self, offset: int, layout: Layout, cls: type[Self] | None = None) -> Self:
+        block, view = self._open().block, _new(cls or type(self))
+        view._lease = block.heap.claim(view, block)
+        view._address = self._address + offset
+        view._layout = layout
+        view._readonly = self._readonly
+        view._base = self if isinstance(self._base, bool) else self._base
         return view
 
-    def __getitem__(self, key: Any) -> Self:
-        if (index := _layout.basic_index(key)) is None:
+    def __getitem__(self, key: object) -> Self:
+        if (view := _views.index(self._layout, key)) is None:
             raise IndexError(
                 f"the index {key!r} is not made of integers, slices, None, ... or field names, "
                 "so it cannot give a view; index array.to_numpy() instead"
             )
-        return self._view(self._layout.template[index])
+        return self._view(*view)
 
     def __iter__(self) -> Iterator[Self]:
         return (self[index] for index in range(len(self)))
 
-    def reshape(self, *shape: Any, order: Literal["C", "F", "A"] = "C") -> Self:
-        try:
-            return self._view(self._layout.template.reshape(*shape, order=order, copy=False))
-        except ValueError as error:
-            if "copy" not in str(error):
-                raise
-        raise ValueError(
-            f"reshaping {self._layout} with strides {self.strides} needs a copy; "
-            "call .copy() first, or reshape it on the host"
-        )
+    def reshape(self, *shape: Axes, order: Literal["C", "F", "A"] = "C") -> Self:
+        """A view with another shape. Raises ValueError where NumPy would copy."""
+        if (layout := _views.reshaped(self._layout, shape, order)) is None:
+            raise ValueError(
+                f"reshaping {self._layout} with strides {self.strides} needs a copy; "
+                "call .copy() first, or reshape it on the host"
+            )
+        return self._view(0, layout)
 
-    def transpose(self, *axes: Any) -> Self:
-        return self._view(self._layout.template.transpose(*axes))
+    def transpose(self, *axes: Axes) -> Self:
+        """A view with the axes in this order, by default reversed."""
+        return self._view(0, _views.transposed(self._layout, *axes))
 
     @property
     def T(self) -> Self:
-        return self.transpose()
+        """A view with the axes reversed."""
+        return self._view(0, _views.transposed(self._layout))
 
     def view(self, dtype: DTypeLike | None = None) -> Self:
+        """A view of the same bytes as another dtype."""
+        layout = self._layout
         return self._view(
-            self._layout.template.view(self.dtype if dtype is None else parse_dtype(dtype))
+            0, layout if dtype is None else _views.retyped(layout, parse_dtype(dtype))
         )
 
     # Exporting
@@ -420,22 +442,24 @@ class DeviceArray:
     def data_ptr(self) -> int:
         """The address of the first element, 0 if there is none. All our work on it has ended."""
         block = (self._lease or self._open()).block
-        if block not in block.heap.watched:
+        if block not in block.heap.exposed:
             block.heap.expose(block)
         return self._address if self._layout.nbytes else 0
 
-    def _export_lane(self) -> Lane:
-        return (self._lease or self._open()).block.lane
+    def _export_stream(self) -> int:
+        """The handle, never 0, of the stream that a consumer must wait for."""
+        return (self._lease or self._open()).block.stream.handle
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return _array_interface.describe(
-            self._layout, self.data_ptr(), self._readonly, self._export_lane().handle
+        return array_interface.describe(
+            self._layout, self.data_ptr(), self._readonly, self._export_stream()
         )
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        block = self._open().block
-        return block.kind, block.heap.gpu.ordinal if block.kind == CUDA else 0
+        block = (self._lease or self._open()).block
+        kind = block.placement.kind
+        return kind, block.heap.gpu.ordinal if kind == CUDA else 0
 
     def __dlpack__(
         self,
@@ -444,39 +468,36 @@ class DeviceArray:
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
-    ) -> Any:
+    ) -> dlpack.Capsule:
         own = self.__dlpack_device__()
-        device, consumer, versioned = _dlpack.negotiate(
+        device, consumer, versioned = dlpack.negotiate(
             self._layout, self._readonly, own, stream, max_version, dl_device, copy
         )
         if device != own and copy is not False:
             host = self.to_numpy()
-            return _dlpack.export(
-                Layout(host), address_of(host), host, device, versioned, copied=True
-            )
+            layout = dense(host.shape, host.dtype, self._layout.order)
+            return dlpack.export(layout, address_of(host), device, versioned, False, True, host)[0]
         source = DeviceArray.copy(self) if copy else self
-        address, lease = source.data_ptr(), source._open()
-        if device[0] in (CPU, PINNED) and stream is None:  # the consumer may be the host
-            with lease.block.heap.gpu.current():
-                lease.block.heap.wait()
-        elif consumer is not None:
-            self._export_lane().precede(consumer)
-        return _dlpack.export(
-            source._layout,
-            address,
-            lease,
-            source.__dlpack_device__() if copy else device,
-            versioned,
-            source._readonly,
-            bool(copy),
+        block = source._open().block
+        heap = block.heap
+        if own[0] != CUDA and stream is None and heap.may_be_in_use(block):
+            heap.wait_unless_capturing()  # the consumer may be the host
+        address, producer = source.data_ptr(), self._export_stream()
+        if consumer is not None and consumer != producer:
+            heap.order(producer, consumer)
+        device = source.__dlpack_device__() if copy else device
+        capsule, carrier = dlpack.export(
+            source._layout, address, device, versioned, source._readonly, bool(copy)
         )
+        heap.claim(carrier, block)
+        return capsule
 
     # Refusing
 
     __array_ufunc__: Any = None  # makes `host_array == device_array` reach __eq__
     __hash__ = None  # type: ignore[assignment]
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         raise TypeError("a device array does not convert to NumPy implicitly; call .to_numpy()")
 
     def __bool__(self) -> bool:
@@ -489,18 +510,37 @@ class DeviceArray:
         )
 
 
+def upload_as(
+    layout: Layout,
+    alignment: Alignment,
+    host: np.ndarray,
+    ref: StreamRef,
+    resource: MemoryResource | None,
+    readonly: bool,
+) -> DeviceArray:
+    """A new array of any layout whose elements lie in evenly spaced runs."""
+    array = _new(DeviceArray)
+    lease = heaps[ref.gpu].allocate(array, ref, layout, host, resource, readonly, alignment)
+    return array._bind(lease, readonly)
+
+
+def shares_padding(block: Block, dtype: np.dtype) -> bool:
+    """Whether the gaps in a record may hold other fields, as in a view of some fields."""
+    return _layout.has_gaps(dtype) and not (block.placement.owned and dtype == block.layout.dtype)
+
+
 def came_from_empty(array: DeviceArray) -> bool:
     """Whether its memory came from `empty`, and devarray has not written to it since."""
     return array._open().block.from_empty
 
 
-def as_device_array(value: Any, cls: Any = DeviceArray) -> Any:
+def as_device_array(value: Any, cls: type[Array] = DeviceArray) -> Array | None:  # type: ignore[assignment]
     """`value` if it is one, or its memory borrowed by either protocol; None for host data."""
     if isinstance(value, cls):
         value._open()
         return value
     if isinstance(value, DeviceArray):
-        return value._view(value._layout.template, cls)
+        return value._view(0, value._layout, cls)  # type: ignore[return-value]
     has_dlpack = hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != CPU
     try:
         interface = getattr(value, "__cuda_array_interface__", None)
@@ -508,6 +548,6 @@ def as_device_array(value: Any, cls: Any = DeviceArray) -> Any:
         if not has_dlpack:
             raise
         interface = None
-    if interface is not None and (not has_dlpack or _array_interface.says_enough(interface)):
-        return cls._from_foreign(_array_interface.parse(interface), value)
+    if interface is not None and (not has_dlpack or array_interface.says_enough(interface)):
+        return cls._borrow(array_interface.parse(interface), value)
     return cls.from_dlpack(value) if has_dlpack else None

@@ -22,12 +22,18 @@ class MemoryCheckError(AssertionError):
 class LayoutError(ValueError):
     """A layout cannot serve an array of this shape."""
 
+    __module__ = "devarray.testing"
+
 
 class CudaError(RuntimeError):
     """A driver call failed."""
 
 
+class CaptureError(CudaError):
+    """The host cannot wait, because a stream is being captured into a graph."""
+
+
 class HoldTimeoutWarning(UserWarning):
-    """A hold ran out before devarray read or waited, so the test proved nothing about ordering."""
+    """A hold ran out or was never used, so the test proved nothing about ordering."""
 
     __module__ = "devarray.testing"

@@ -1,36 +1,33 @@
 """All that a layer over DeviceArray needs beyond the public names. devarray.cupy is one."""
 
 import contextlib
-import types
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from cuda.bindings import driver as cu
-from cuda.core import Device, Event, EventOptions, MemoryResource, Stream
+from cuda.core import Event, EventOptions, MemoryResource, Stream
 
-from devarray import _borrow, _layout, _memory
-from devarray._array import DeviceArray, as_device_array, came_from_empty
+from devarray import _layout, _views
+from devarray._array import Array, DeviceArray, as_device_array, came_from_empty, shares_padding
 from devarray._compare import describe_unwritten, holds_poison, plainly_equal, poison_report
-from devarray._context import (
-    PER_THREAD,
-    Lane,
-    StreamLike,
-    current_ordinal,
-    gpu_for,
-    lane_for,
-    stream_handle,
-)
-from devarray._driver import ok, require_devices
+from devarray._cuda import streams
+from devarray._cuda.devices import current_ordinal, gpu_for
+from devarray._cuda.driver import ok, require_devices
+from devarray._cuda.elements import LARGEST_ELEMENT
+from devarray._cuda.sources import PLAIN_MEMORY, Resource
+from devarray._cuda.streams import StreamLike, stream_for, stream_handle
 from devarray._errors import CudaError
-from devarray._heap import heap_of
-from devarray._hold import release_holds
+from devarray._exchange.foreign import Foreign
 from devarray._layout import parse_shape
+from devarray._memory.block import Holder
+from devarray._memory.heaps import heaps, in_use
+from devarray._memory.placements import Loan
 
 __all__ = [
     "PLAIN_MEMORY",
     "Allocation",
     "CudaError",
-    "ExtensibleArray",
     "StreamLike",
     "activate",
     "address_of",
@@ -64,53 +61,19 @@ __all__ = [
     "write_elements",
 ]  # fmt: skip
 
-Array = TypeVar("Array", bound=DeviceArray)
-
-# As `memory_resource=`, this asks for cuMemAlloc memory, on which IPC and peer access work.
-PLAIN_MEMORY: MemoryResource | None = None
-
-_NO_BYTES = np.dtype([])
-
-
-class ExtensibleArray(DeviceArray):
-    """A DeviceArray whose subclass says which stream its exports name."""
-
-    __slots__ = ()
-
-    def _export_stream(self) -> int:
-        """The handle, never 0, of the stream that a consumer must wait for."""
-        return super()._export_lane().handle
-
-    def _export_lane(self) -> Lane:
-        gpu, handle = (self._lease or self._open()).block.heap.gpu, self._export_stream()
-        if handle <= PER_THREAD:
-            return gpu.defaults[handle]
-        return Lane(gpu, None, Stream.from_handle(handle))
-
 
 # Views
 
 
 def skeleton(a: DeviceArray) -> np.ndarray:
     """The shape and strides of `a`, in elements of no size, so that nothing can be read."""
-    interface = {
-        "version": 3,
-        "typestr": "|V0",
-        "data": (_layout.NOWHERE, False),
-        "shape": a.shape,
-        "strides": a.strides,
-    }
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(_NO_BYTES)
+    return _views.skeleton(a._layout)
 
 
 def view(a: Array, part: np.ndarray, dtype: np.dtype | None = None, offset: int = 0) -> Array:
     """The view of `a` that `part` is of its skeleton, as `dtype` and `offset` bytes further on."""
-    offset += _layout.address_of(part) - _layout.NOWHERE
-    return _view(a, part.shape, a.dtype if dtype is None else dtype, part.strides, offset)
-
-
-def _view(a: Array, shape: tuple[int, ...], dtype: np.dtype, strides: Any, offset: int) -> Array:
-    return a._view(_layout.placeholder(shape, dtype, strides, a._layout.origin + offset))
+    start, layout = _views.part_of_skeleton(part, a.dtype if dtype is None else dtype)
+    return a._view(start + offset, layout)
 
 
 def relayout(a: DeviceArray, view: DeviceArray) -> None:
@@ -129,7 +92,7 @@ def wrap_pointer(
 ) -> Array:
     """Borrow memory that `owner` keeps alive, without waiting. No strides means C order."""
     layout = _layout.strided(shape, dtype, strides)
-    return cls._from_foreign(_borrow.Foreign(address, layout, readonly, None), owner)
+    return cls._borrow(Foreign(address, layout, readonly, None), owner)
 
 
 # Facts
@@ -157,11 +120,17 @@ def address_of(a: DeviceArray) -> int:
 
 def allocation_of(a: DeviceArray) -> Allocation:
     """The memory that `a` lies in."""
-    lease = a._open()
-    block = lease.block
-    low, high = block.layout.bounds
-    source = getattr(block.memory, "owner", None) if block.owned else block.memory
-    return Allocation(block.address + low, high - low, lease, source)
+    claim = Holder()
+    claim.block = block = a._open().block
+    block.heap.claim(claim, block)
+    if isinstance(block.home, Loan):
+        source = block.home.producer
+    else:
+        given = getattr(block.placement, "source", None)
+        source = given.buffer.owner if isinstance(given, Resource) and given.buffer else None
+    return Allocation(
+        block.address + block.layout.low, block.layout.high - block.layout.low, claim, source
+    )
 
 
 # Moving
@@ -171,10 +140,7 @@ def copy_of(
     a: Array, order: str, stream: StreamLike | None, memory_resource: MemoryResource | None
 ) -> Array:
     """A copy in order 'C' or 'F' on the current device, which must be that of `a`."""
-    layout = _layout.dense(a.shape, a.dtype, order)
-    copy = a._wrap(_memory.allocate(lane_for(stream), layout, None, memory_resource))
-    copy._write(a)
-    return copy
+    return a._copy(order, stream_for(stream), memory_resource)
 
 
 def write(a: DeviceArray, source: np.ndarray | DeviceArray) -> None:
@@ -185,29 +151,35 @@ def write(a: DeviceArray, source: np.ndarray | DeviceArray) -> None:
 def read_elements(a: DeviceArray, byte_offsets: np.ndarray) -> np.ndarray:
     """Download only the elements at these 1-d int64 offsets from the first."""
     __tracebackhide__ = True
-    offsets, positions = np.unique(byte_offsets, return_inverse=True)
-    values = np.empty(len(offsets), a.dtype)
-    for run, elements in _runs(a, offsets):
-        elements.to_numpy(out=values[run])
-    return values[positions]
+    block = a._open().block
+    if 0 < a.itemsize <= LARGEST_ELEMENT and len(byte_offsets):
+        return block.heap.read_elements(block, a._address + byte_offsets, a.dtype)
+    values = np.empty(len(byte_offsets), a.dtype)
+    for index, element in enumerate(_each(a, byte_offsets)):
+        element.to_numpy(out=values[index, ...])
+    return values
 
 
 def write_elements(a: DeviceArray, byte_offsets: np.ndarray, values: np.ndarray) -> None:
     """Write only the elements at these 1-d int64 offsets from the first. Later ones win."""
-    a._writable()
-    offsets, positions = np.unique(byte_offsets[::-1], return_index=True)
-    values = values[::-1][positions]
-    for run, elements in _runs(a, offsets):
-        elements._write(values[run])
+    block = a._writable().block
+    if shares_padding(block, a.dtype):
+        for name in a.dtype.names or ():
+            field = a.dtype[name]
+            start, _ = _views.index(a._layout, name) or (0, None)
+            inner = np.arange(field.itemsize // (field.base.itemsize or 1)) * field.base.itemsize
+            offsets = (byte_offsets[:, None] + inner).ravel()
+            write_elements(view(a, skeleton(a), field.base, start), offsets, values[name].ravel())
+    elif 0 < a.itemsize <= LARGEST_ELEMENT and len(byte_offsets):
+        block.heap.write_elements(block, a._address + byte_offsets, values)
+    else:
+        for index, element in enumerate(_each(a, byte_offsets)):
+            element._write(values[index, ...])
 
 
-def _runs(a: DeviceArray, offsets: np.ndarray) -> list[tuple[slice, DeviceArray]]:
-    """Split ascending offsets into runs of neighbours, each with its view."""
-    starts = np.flatnonzero(np.diff(offsets, prepend=offsets[:1]) != a.itemsize).tolist()
-    return [
-        (slice(start, end), _view(a, (end - start,), a.dtype, None, int(offsets[start])))
-        for start, end in zip(starts, [*starts[1:], len(offsets)], strict=False)
-    ]
+def _each(a: DeviceArray, byte_offsets: np.ndarray) -> Iterator[DeviceArray]:
+    layout = _layout.Layout((), a.dtype, ())
+    return (a._view(offset, layout) for offset in byte_offsets.tolist())
 
 
 # The current device
@@ -218,38 +190,41 @@ def activate(ordinal: int) -> None:
     ok(cu.cuCtxSetCurrent(gpu_for(ordinal).context))
 
 
-def in_context() -> contextlib.AbstractContextManager:
+@contextlib.contextmanager
+def in_context() -> Iterator[None]:
     """Make the current device's context current, for driver and cuda.core calls."""
-    return gpu_for(None).current()
+    gpu = gpu_for(None)
+    with gpu.scope(relaxed=False) as previous, gpu.stream_scope(previous):
+        yield
 
 
 def new_stream(*, nonblocking: bool, priority: int | None = None) -> Stream:
     """A stream of the current device."""
-    return gpu_for(None).create_stream(nonblocking=nonblocking, priority=priority)
+    return streams.new_stream(gpu_for(None), nonblocking, priority)
 
 
 def new_event(options: EventOptions) -> Event:
     """An event of the current device that has not been recorded."""
-    with in_context():
-        device = Device(current_ordinal())
-        device.set_current()  # each thread's Device refuses to work before this
+    with streams.bound_device(gpu_for(None)) as device:
         return device.create_event(options)
+
+
+def release_holds() -> None:
+    """Let every held stream go."""
+    if in_use:
+        in_use[0].release_holds()
 
 
 def wait(stream: int | None) -> None:
     """End all holds, then wait for the stream with this handle, or for the current device."""
-    gpu = gpu_for(None)
-    with gpu.current():
-        heap_of(gpu).wait(stream)
+    heaps[gpu_for(None)].wait(stream)
 
 
 def release_memory() -> None:
     """Give the driver all memory of the current device that no array uses."""
-    heap_of(gpu_for(None)).drain(keep_spares=False)
+    heaps[gpu_for(None)].drain(keep_spares=False)
 
 
 def live_sizes() -> list[int]:
     """Release dropped arrays, and give the size of each allocation left on the current device."""
-    heap = heap_of(gpu_for(None))
-    heap.drain()
-    return [block.layout.nbytes for block in heap.blocks.copy().values()]
+    return heaps[gpu_for(None)].live_sizes()

@@ -8,10 +8,11 @@ import numpy as np
 from devarray._layout import words
 
 GUARD = 256
+WIDEST_GUARD = 64 << 10
 
 # 0x7FFA is a quiet NaN as float16 and bfloat16 and, repeated, as float32 and float64. It is not a
 # NaN that hardware or NumPy produces, and it survives a view as another dtype.
-_POISON = b"\xfa\x7f"
+UNTYPED_POISON = b"\xfa\x7f"
 _INT8_POISON = 0x9B
 # Large as any type, and without the bytes that programs like to write. 47 of them: a prime.
 _GUARD_BYTES = np.array(
@@ -55,7 +56,7 @@ def _each_number(
 
 
 def _mark_poison(rows: np.ndarray, dtype: np.dtype) -> None:
-    rows[...] = np.resize(np.frombuffer(_POISON, np.uint8), dtype.itemsize)
+    rows[...] = np.resize(np.frombuffer(UNTYPED_POISON, np.uint8), dtype.itemsize)
     if dtype.kind == "U":  # NumPy cannot print an invalid code point
         rows[...] = np.array(["\ufffd" * (dtype.itemsize // 4)], dtype).view(np.uint8)
     elif dtype == np.int8:
@@ -80,7 +81,7 @@ def _mark_guard(rows: np.ndarray, dtype: np.dtype) -> None:
 @functools.lru_cache(256)
 def poison(dtype: np.dtype) -> bytes:
     """One element of unwritten memory."""
-    element = np.resize(np.frombuffer(_POISON, np.uint8), (1, dtype.itemsize))
+    element = np.resize(np.frombuffer(UNTYPED_POISON, np.uint8), (1, dtype.itemsize))
     _each_number(element, dtype, _mark_poison)
     return element.tobytes()
 
@@ -89,28 +90,25 @@ def is_poison(array: np.ndarray) -> np.ndarray:
     return (words(array) == words(np.frombuffer(poison(array.dtype), array.dtype))[0]).all(-1)
 
 
-def tile(pattern: bytes, offset: int, size: int) -> bytes:
-    """`size` bytes of the endless repetition of `pattern`."""
-    offset %= len(pattern)
-    return (pattern * -(-(offset + size) // len(pattern)))[offset : offset + size]
+def tile(pattern: bytes, phase: int, size: int) -> bytes:
+    """`size` bytes of the endless repetition of `pattern`, from byte `phase` on."""
+    phase %= len(pattern)
+    return (pattern * -(-(phase + size) // len(pattern)))[phase : phase + size]
 
 
 @functools.lru_cache(64)
-def guard_pairs(dtype: np.dtype) -> list[tuple[bytes, bytes]]:
-    """(front, back) guards, for successive arrays to take in turn.
+def guard_run(dtype: np.dtype) -> tuple[bytes, int, int]:
+    """(run, period, step): bytes that repeat every `period`, from which all guards are cut.
 
-    Each pair is cut from a run of distinct elements, two further on than the last, so the
-    elements next to one array match none next to its neighbours.
+    The elements of a period are distinct. Each array cuts `step`, two elements, further on than
+    the last, so the elements next to one array match none next to its neighbours.
     """
     if dtype.kind in "SUV" and dtype.names is None and not is_float(dtype):
-        return guard_pairs(np.dtype(np.uint32))  # strings of every length share one list
-    if dtype.itemsize > 1024:
-        return guard_pairs(np.dtype(np.float32))
+        return guard_run(np.dtype(np.uint32))  # strings of every length share one run
+    if not 0 < dtype.itemsize <= 1024:
+        return guard_run(np.dtype(np.float32))
     size, base = dtype.itemsize, len(_GUARD_BYTES)
-    period = base * 13 if size > 1 else base
-    margin = -(-GUARD // size)
-    index = np.arange(2 * (period + margin))[:, None] - margin
+    index = np.arange(base * 13 if size > 1 else base)[:, None]
     rows = _GUARD_BYTES[(index + np.arange(size) * (7 + index // base)) % base]
     _each_number(rows, dtype, _mark_guard)
-    run, cuts = rows.tobytes(), range(margin * size, (margin + 2 * period) * size, 2 * size)
-    return [(run[cut - GUARD : cut], run[cut : cut + GUARD]) for cut in cuts]
+    return rows.tobytes() * (3 + WIDEST_GUARD // rows.size), rows.size, 2 * size

@@ -9,37 +9,30 @@ from typing import TYPE_CHECKING
 
 from devarray import _settings
 from devarray._errors import MemoryCheckError
+from devarray._settings import parse_checks as parse_checks
 
 if TYPE_CHECKING:
     from cuda.core import Device, Stream
 
     from devarray._array import DeviceArray
-    from devarray._heap import Heap
+    from devarray._memory.heap import Heap
 
-LAYOUTS = ("c-order", "f-order", "gaps", "reversed", "element-aligned")
-CHECK_LEVELS = ("off", "on", "strict", "strict-start")
-
-
-def parse_checks(text: str, source: str) -> str:
-    """The level that `text` names, in any letter case. `source` is for the error."""
-    level = text.strip().lower()
-    if level not in CHECK_LEVELS:
-        raise ValueError(f"{source} is {text!r}; set it to one of {', '.join(CHECK_LEVELS)}")
-    return level
+LAYOUTS = ("c-order", "f-order", "gaps", "reversed", "element-aligned", "padded-rows", "far-apart")
 
 
 def checks() -> str:
     """The check level that new arrays get."""
-    return "on" if _settings.checks else "off"
+    return _settings.policy.checks
 
 
 def set_checks(level: str) -> None:
-    _settings.checks = level != "off"
+    _settings.policy = _settings.policy._replace(checks=level)
 
 
 def attribute_to(test: str | None) -> str | None:
     """Say which test new arrays belong to, and return the previous one."""
-    previous, _settings.current_test = _settings.current_test, test
+    level, previous = _settings.policy
+    _settings.policy = _settings.Policy(level, test)
     return previous
 
 
@@ -49,8 +42,7 @@ def listen(callback: Callable[[MemoryCheckError], None] | None) -> None:
 
 
 def _heaps() -> "list[Heap]":
-    module = sys.modules.get("devarray._heap")
-    return list(module.heaps.values()) if module else []
+    return getattr(sys.modules.get("devarray._memory.heaps"), "in_use", [])
 
 
 def collect(*, everything: bool = False) -> MemoryCheckError | None:
@@ -58,59 +50,31 @@ def collect(*, everything: bool = False) -> MemoryCheckError | None:
 
     The listener is not told of them. A pending CUDA error raises CudaError.
     """
-    if not _heaps():
-        return None
-    from devarray._heap import check_arrays
-
-    listener, _settings.listener = _settings.listener, None
-    try:
-        check_arrays(everything=everything)
-    except MemoryCheckError as error:
-        return error.with_traceback(None)
-    finally:
-        _settings.listener = listener
-    return None
+    return sys.modules["devarray._memory.heaps"].collect(everything) if _heaps() else None
 
 
 def fatal_error() -> str | None:
     """The name of the CUDA error that has ruined the context, if one has."""
+    return next(filter(None, (heap.gpu.fatal_error() for heap in _heaps())), None)
+
+
+def end_captures(*others: "Stream") -> None:
+    """End the graph captures left open on `others`, and on any stream that devarray knows."""
     for heap in _heaps():
-        from cuda.bindings import driver as cu
-
-        with heap.gpu.current():
-            (status,) = cu.cuStreamQuery(heap.gpu.handle)
-        if status and "NOT_READY" not in status.name and "CAPTURE" not in status.name:
-            return status.name
-    return None
-
-
-def end_captures(*streams: "Stream") -> None:
-    """End the graph captures left open on `streams`, and on the streams of arrays."""
-    if not _heaps():
-        return
-    from cuda.bindings import driver as cu
-
-    from devarray._context import _lanes
-
-    handles = {int(stream.handle) for stream in streams if not stream.is_closed}
-    handles |= {lane.handle for known in list(_lanes.values()) if (lane := known())}
-    for handle in handles:
-        status, capturing = cu.cuStreamIsCapturing(handle)
-        if not status and capturing:
-            status, graph = cu.cuStreamEndCapture(handle)
-            if not status:
-                cu.cuGraphDestroy(graph)
+        heap.end_captures([int(stream.handle) for stream in others if not stream.is_closed])
 
 
 def exposed() -> list[str]:
     """Each array whose pointer the current test took, and its origin. Makes no CUDA call."""
-    return [f"{block.layout}, {block.origin()}" for heap in _heaps() for block in heap.watched]
+    return [line for heap in _heaps() for line in heap.describe_exposed()]
 
 
 def survivors(test: str) -> dict[int, str]:
     """A report for each allocation of `test` that is still in use, by the id of its record."""
     return {
-        id(block): f"leak: {block.layout} is still alive after the test\n  {block.origin()}"
+        id(
+            block
+        ): f"leak: {block.layout} is still alive after the test\n  {block.describe_origin()}"
         for heap in _heaps()
         for block in heap.survivors(test)
     }
@@ -118,7 +82,7 @@ def survivors(test: str) -> dict[int, str]:
 
 def is_allocation(obj: object) -> bool:
     """Whether `obj` is the record of an allocation, beyond which lies the whole heap."""
-    from devarray._block import Block
+    from devarray._memory.block import Block
 
     return isinstance(obj, Block)
 
@@ -131,44 +95,35 @@ def release_memory() -> None:
 
 def strict_fallbacks() -> int:
     """How many arrays have had only guards under strict checks, in this process."""
-    return 0
+    return sum(heap.strict_fallbacks for heap in _heaps())
 
 
 def require_devices() -> int:
     """The number of devices. Raises NoDeviceError if there is none."""
-    from devarray import _driver
+    from devarray._cuda import driver
 
-    return _driver.require_devices()
+    return driver.require_devices()
+
+
+def _heap_of(device: "Device | int | None") -> "Heap":
+    from devarray._cuda.devices import gpu_for
+    from devarray._memory.heaps import heaps
+
+    return heaps[gpu_for(device)]
 
 
 def watch(device: "Device | int | None") -> "Device":
     """Have `collect` wait for `device`, by default the current one, even if it holds no array."""
     from cuda.core import Device
 
-    from devarray._context import gpu_for
-    from devarray._heap import heap_of
-
-    return Device(heap_of(gpu_for(device)).gpu.ordinal)
+    return Device(_heap_of(device).gpu.ordinal)
 
 
 def new_stream(device: "Device | int", nonblocking: bool, priority: int | None) -> "Stream":
     """A stream on `device`, which is then watched. The current device does not change."""
-    from devarray._context import gpu_for
-    from devarray._heap import heap_of
+    from devarray._cuda import streams
 
-    return heap_of(gpu_for(device)).gpu.create_stream(nonblocking=nonblocking, priority=priority)
-
-
-def wait(stream: "Stream") -> None:
-    """End the holds and wait for `stream`; if it is closed, for every device in use."""
-    from devarray._context import lane_for
-    from devarray._heap import heap_of, wait_for_all_devices
-
-    if stream.is_closed:
-        return wait_for_all_devices()
-    lane = lane_for(stream)
-    with lane.gpu.current():
-        heap_of(lane.gpu).wait(lane.handle)
+    return streams.new_stream(_heap_of(device).gpu, nonblocking, priority)
 
 
 def allow_writes(array: "DeviceArray") -> None:

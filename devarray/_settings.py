@@ -1,16 +1,28 @@
-"""Settings from the environment and the pytest plugin."""
+"""Settings from the environment and the test runner."""
 
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
 from devarray._errors import MemoryCheckError
 
+OFF, ON, STRICT, STRICT_START = CHECK_LEVELS = ("off", "on", "strict", "strict-start")
 
-def parse_checks(text: str, source: str) -> bool:
-    choice = text.strip().lower()
-    if choice not in ("on", "off"):
-        raise ValueError(f"{source} is {text!r}; set it to 'on' or 'off'")
-    return choice == "on"
+
+class Policy(NamedTuple):
+    """How new arrays are made."""
+
+    checks: str
+    # The test that is running; None outside tests and inside wider-scoped fixtures.
+    test: str | None = None
+
+
+def parse_checks(text: str, source: str) -> str:
+    """The level that `text` names, in any letter case. `source` is for the error."""
+    level = text.strip().lower()
+    if level not in CHECK_LEVELS:
+        raise ValueError(f"{source} is {text!r}; set it to one of {', '.join(CHECK_LEVELS)}")
+    return level
 
 
 def simulated_devices() -> int:
@@ -22,10 +34,7 @@ def simulated_devices() -> int:
     return int(text)
 
 
-checks = parse_checks(os.environ.get("DEVARRAY_CHECKS") or "on", "DEVARRAY_CHECKS")
-
-# The test that is running; None outside tests and inside wider-scoped fixtures.
-current_test: str | None = None
+policy = Policy(parse_checks(os.environ.get("DEVARRAY_CHECKS") or ON, "DEVARRAY_CHECKS"))
 
 # Told of each finding as it is raised.
 listener: Callable[[MemoryCheckError], None] | None = None

@@ -25,7 +25,7 @@ Shape = SupportsIndex | Sequence[SupportsIndex]
 NAMESPACES: dict[types.ModuleType, types.ModuleType] = {}
 
 
-class ndarray(NDArrayOperatorsMixin, _extend.ExtensibleArray):
+class ndarray(NDArrayOperatorsMixin, DeviceArray):
     """An array in device memory, as CuPy spells it. Given no `memptr`, it starts out as poison."""
 
     __module__ = "devarray.cupy"

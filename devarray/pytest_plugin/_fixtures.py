@@ -101,9 +101,9 @@ class Fixtures:
     ) -> Callable[..., Any]:
         """A function like `DeviceArray.from_numpy` that gives each memory layout in turn."""
         self._use(cuda_device)
-        from devarray.pytest_plugin._variants import with_layout
+        from devarray.testing import with_layout
 
-        return functools.partial(with_layout, request.param)
+        return functools.partial(with_layout, layout=request.param)
 
     @pytest.fixture(params=["array-interface", "dlpack-versioned", "dlpack-legacy"])
     def cuda_any_protocol(

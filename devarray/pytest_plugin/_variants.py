@@ -1,41 +1,10 @@
-"""The same values in awkward layouts, or behind a single protocol."""
+"""The same values behind a single protocol."""
 
 from typing import Any
 
 import numpy as np
 
 from devarray import DeviceArray, _runner
-from devarray._patterns import poison
-from devarray._values import host_array
-
-
-def with_layout(layout: str, array: np.ndarray, **options: Any) -> DeviceArray:
-    host = host_array(array, "cuda_any_layout")
-    if layout == "f-order":
-        return DeviceArray.from_numpy(np.asarray(host, order="F"), **options)
-    if layout == "c-order" or host.dtype.hasobject or not host.nbytes:
-        return DeviceArray.from_numpy(np.asarray(host, order="C"), **options)
-    if layout == "reversed":
-        backwards: Any = (*[slice(None, None, -1)] * host.ndim, ...)
-        return DeviceArray.from_numpy(np.asarray(host[backwards], order="C"), **options)[backwards]
-    if layout == "element-aligned":
-        options["memory_resource"] = _Skewed(options.get("memory_resource"), host.itemsize)
-        return DeviceArray.from_numpy(np.asarray(host, order="C"), **options)
-    spaced = np.frombuffer(bytearray(poison(host.dtype) * (2 * host.size - 1)), host.dtype)
-    spaced[::2] = host.ravel()
-    return DeviceArray.from_numpy(spaced, **options)[::2].reshape(host.shape)
-
-
-class _Skewed:
-    """A memory resource whose arrays start one element late, with guards at their edges."""
-
-    def __init__(self, resource: Any, skew: int) -> None:
-        self.resource, self.devarray_skew = resource, skew
-        self.is_device_accessible = resource is None or resource.is_device_accessible
-        self.is_managed = getattr(resource, "is_managed", False)
-
-    def allocate(self, size: int, *, stream: Any) -> Any:
-        return (self.resource or stream.device.memory_resource).allocate(size, stream=stream)
 
 
 class _Wrapper:

@@ -7,7 +7,7 @@ import numpy as np
 
 from devarray import _compare, _values
 from devarray._array import as_device_array, came_from_empty
-from devarray._context import StreamLike
+from devarray._cuda.streams import StreamLike
 from devarray.testing import _literals, _mismatch
 from devarray.testing._numbers import is_number
 from devarray.testing._tolerance import EQUAL, Tolerance, default_tolerance, given_tolerance

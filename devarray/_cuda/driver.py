@@ -1,31 +1,31 @@
 """Is there a usable driver, and did a call to it succeed."""
 
-import ctypes
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from devarray._errors import CudaError, NoDeviceError
+from devarray._cuda.system import driver_is_installed
+from devarray._errors import CaptureError, CudaError, NoDeviceError
 
-_LIBRARY = "libcuda.so.1"
 _NO_GPU = (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY)
+DURING_CAPTURE = (
+    "a stream is being captured into a CUDA graph, so the host cannot wait for the device; "
+    "read, write or check arrays before the capture begins or after it ends"
+)
 
 
 def ok(result: tuple) -> Any:
     """Raise if a cuda.bindings call failed; return its last output."""
-    if result[0]:
-        raise CudaError(f"{result[0].name}: {(cu.cuGetErrorString(result[0])[1] or b'').decode()}")
+    if status := result[0]:
+        if status.name == "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED":
+            raise CaptureError(f"{status.name}: {DURING_CAPTURE}")
+        raise CudaError(f"{status.name}: {(cu.cuGetErrorString(status)[1] or b'').decode()}")
     return result[-1]
 
 
-def driver_is_installed() -> bool:
-    try:
-        ctypes.CDLL(_LIBRARY)
-    except OSError as error:
-        if str(error).startswith(f"{_LIBRARY}: cannot open shared object file: No such file"):
-            return False
-        raise CudaError(f"the CUDA driver does not load ({error}); reinstall it") from None
-    return True
+def is_out_of_memory(error: Exception) -> bool:
+    """cuda.core has one class for every failure, and starts its message with the status."""
+    return isinstance(error, MemoryError) or "OUT_OF_MEMORY" in str(error)
 
 
 def device_count() -> int:
@@ -52,6 +52,7 @@ def is_available() -> bool:
 
 
 def require_devices() -> int:
+    """The number of devices. Raises NoDeviceError if there is none."""
     if count := device_count():
         return count
     cause = "the CUDA driver sees no GPU" if driver_is_installed() else "there is no CUDA driver"

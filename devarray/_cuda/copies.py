@@ -1,0 +1,184 @@
+"""Copies and fills of any layout, without kernels.
+
+Every function needs the device to be current, and works on its private stream. All but `fill`
+return when their work is finished, even by an exception. `held` says that some stream is held.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from devarray._cuda import pieces
+from devarray._cuda.devices import Gpu
+from devarray._cuda.driver import ok
+from devarray._cuda.staging import LARGE_BUFFER, SMALL_BUFFER, Pinned
+from devarray._layout import BYTE, Layout, address_of, opaque
+from devarray._patterns import tile
+
+# From these sizes until threads pay, the driver moves pageable memory faster than we stage it.
+_DIRECT_UPLOAD, _DIRECT_DOWNLOAD = 64 << 10, LARGE_BUFFER
+# A driver call takes as long as moving this many bytes.
+WORTH_A_CALL = 32 << 10
+_SEED = 32 << 10
+_MEMSETS = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
+
+Range = tuple[int, int]  # address, size
+
+
+def copy_now(gpu: Gpu, to: int, source: int, size: int) -> None:
+    try:
+        queued = cu.cuMemcpyAsync(to, source, size, gpu.stream)
+    finally:
+        # After Ctrl-C too: the copy may be using pinned memory that is about to be reused.
+        waited = cu.cuStreamSynchronize(gpu.stream)
+    if queued[0] or waited[0]:
+        ok(queued if queued[0] else waited)
+
+
+def fetch(gpu: Gpu, address: int, size: int) -> Pinned:
+    """Download up to LARGE_BUFFER bytes. Give the buffer back to `gpu.staging`."""
+    buffer = gpu.staging.take(size)
+    try:
+        copy_now(gpu, buffer.address, address, size)
+    except BaseException:
+        gpu.staging.give(buffer)
+        raise
+    return buffer
+
+
+def gather(
+    gpu: Gpu, ranges: Sequence[Range], meanwhile: Callable[[], object] | None = None
+) -> Iterator[memoryview]:
+    """Download each range, of up to SMALL_BUFFER bytes, with as few waits as fit.
+
+    Each result is valid until the next is asked for. `meanwhile` runs before each wait.
+    """
+    buffer = gpu.staging.take(SMALL_BUFFER)
+    try:
+        for batch in _batches(ranges):
+            try:
+                for address, size, at in batch:
+                    ok(cu.cuMemcpyAsync(buffer.address + at, address, size, gpu.stream))
+                if meanwhile:
+                    meanwhile()
+            finally:
+                waited = cu.cuStreamSynchronize(gpu.stream)
+            ok(waited)
+            for _, size, at in batch:
+                yield buffer.view[at : at + size]
+    finally:
+        gpu.staging.give(buffer)
+
+
+def scatter(gpu: Gpu, ranges: Sequence[Range], data: memoryview) -> None:
+    """Upload consecutive parts of `data` to each range, of up to SMALL_BUFFER bytes."""
+    buffer = gpu.staging.take(SMALL_BUFFER)
+    try:
+        for batch in _batches(ranges):
+            total = sum(batch[-1][1:])
+            buffer.view[:total], data = data[:total], data[total:]
+            try:
+                for address, size, at in batch:
+                    ok(cu.cuMemcpyAsync(address, buffer.address + at, size, gpu.stream))
+            finally:
+                waited = cu.cuStreamSynchronize(gpu.stream)
+            ok(waited)
+    finally:
+        gpu.staging.give(buffer)
+
+
+def _batches(ranges: Sequence[Range]) -> Iterator[list[tuple[int, int, int]]]:
+    """Each range with its offset in a buffer, a bufferful at a time."""
+    batch: list[tuple[int, int, int]] = []
+    at = 0
+    for address, size in ranges:
+        if at + size > SMALL_BUFFER:
+            yield batch
+            batch, at = [], 0
+        batch.append((address, size, at))
+        at += size
+    if batch:
+        yield batch
+
+
+def _lie_alike(layout: Layout, host: np.ndarray) -> bool:
+    flags = host.flags
+    return (layout.c_contiguous and flags.c_contiguous) or (
+        layout.f_contiguous and flags.f_contiguous
+    )
+
+
+def upload(gpu: Gpu, address: int, layout: Layout, host: np.ndarray, held: bool = True) -> None:
+    """Write `host`, which has the layout's shape and dtype."""
+    size = layout.nbytes
+    if not layout.contiguous:
+        return pieces.move(gpu, address, layout, host, upload=True, held=held)
+    if layout.size > 1 and not any(host.strides):
+        fill(gpu, address, size, opaque(host)[(0,) * host.ndim + (...,)].tobytes())
+        ok(cu.cuStreamSynchronize(gpu.stream))
+    # While a stream is held, a large pageable copy may block.
+    elif _DIRECT_UPLOAD < size < pieces.WORTH_THREADS and not held and _lie_alike(layout, host):
+        copy_now(gpu, address, address_of(host), size)
+    elif size <= LARGE_BUFFER:
+        buffer = gpu.staging.take(size)
+        try:
+            layout.over(buffer.view)[...] = opaque(host) if layout.is_record else host
+            copy_now(gpu, address, buffer.address, size)
+        finally:
+            gpu.staging.give(buffer)
+    else:
+        pieces.move(gpu, address, layout, host, upload=True, held=held)
+
+
+def fits_one_fetch(span: int, wanted: int) -> bool:
+    """Whether to download all of `span` bytes at once for the sake of `wanted` among them."""
+    return span <= WORTH_A_CALL or span <= min(LARGE_BUFFER, pieces.WORTH_READING_GAPS * wanted)
+
+
+def download(gpu: Gpu, address: int, layout: Layout, host: np.ndarray, held: bool = True) -> None:
+    """Read into `host`, which has the layout's shape and dtype."""
+    size, span = layout.nbytes, layout.high - layout.low
+    if fits_one_fetch(span, size):
+        buffer = fetch(gpu, address + layout.low, span)
+        opaque(host)[...] = layout.over(buffer.view, -layout.low)
+        gpu.staging.give(buffer)
+    elif _DIRECT_DOWNLOAD < size < pieces.WORTH_THREADS and not held and _lie_alike(layout, host):
+        copy_now(gpu, address_of(host), address, size)
+    else:
+        pieces.move(gpu, address, layout, host, upload=False, held=held)
+
+
+def fill(gpu: Gpu, address: int, size: int, pattern: bytes) -> None:
+    """Queue the repetition of `pattern` over contiguous bytes, and do not wait."""
+    unit, seed = _prepared(pattern)
+    if unit and not (address | size) % unit:
+        word = int.from_bytes(pattern[:unit], "little")
+        ok(_MEMSETS[unit](address, word, size // unit, gpu.stream))
+        return
+    done = min(size, len(seed))
+    # The driver has read pageable memory by the time that it returns.
+    ok(cu.cuMemcpyAsync(address, address_of(seed), done, gpu.stream))
+    while done < size:
+        ok(cu.cuMemcpyAsync(address + done, address, min(done, size - done), gpu.stream))
+        done *= 2
+
+
+@functools.lru_cache(32)
+def _prepared(pattern: bytes) -> tuple[int, np.ndarray]:
+    """The narrowest memset that can write `pattern`, or 0, and some repetitions of it."""
+    units = (unit for unit in _MEMSETS if pattern == pattern[:unit] * (len(pattern) // unit))
+    size = max(1, _SEED // len(pattern)) * len(pattern)
+    return next(units, 0), np.frombuffer(tile(pattern, 0, size), BYTE)
+
+
+def copy(gpu: Gpu, address: int, layout: Layout, origin: int, origin_layout: Layout) -> None:
+    """Copy between device arrays of one shape and dtype, which may overlap."""
+    alike = layout.contiguous and origin_layout.contiguous and layout.order == origin_layout.order
+    if alike and abs(address - origin) >= layout.nbytes:
+        return copy_now(gpu, address, origin, layout.nbytes)
+    # The driver may refuse a pitched copy within a device, and can neither reverse nor transpose.
+    host = np.empty(layout.shape, layout.dtype, layout.order)
+    download(gpu, origin, origin_layout, host, held=False)
+    upload(gpu, address, layout, host, held=False)

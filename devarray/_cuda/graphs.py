@@ -1,0 +1,48 @@
+"""Record a stream's work into a graph, and replay it."""
+
+from cuda.bindings import driver as cu
+
+from devarray._cuda.devices import Scope
+from devarray._cuda.driver import ok
+from devarray._cuda.streams import StreamRef, capture_of, context_of
+
+_GLOBAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+
+
+class Recording:
+    """A capture in the strictest mode, from construction until `end`."""
+
+    def __init__(self, stream: StreamRef) -> None:
+        self._stream = stream
+        self._graph: cu.CUgraph | None = None
+        with stream.gpu.scope() as previous, stream.gpu.stream_scope(previous):
+            if capture_of(stream.handle):
+                raise ValueError("the stream is being captured already; end that capture first")
+            self._context = context_of(stream.handle)
+            ok(cu.cuStreamBeginCapture(stream.handle, _GLOBAL))
+        stream.users += 1
+
+    def end(self) -> str | None:
+        """The name of the driver's error, if the capture failed."""
+        self._stream.users -= 1
+        with Scope(self._context):
+            status, graph = cu.cuStreamEndCapture(self._stream.handle)
+        self._graph = None if status else graph
+        return status.name if status else None
+
+    @property
+    def is_empty(self) -> bool:
+        return not ok(cu.cuGraphGetNodes(self._graph))
+
+    def replay(self) -> None:
+        """Queue the work on the stream."""
+        with Scope(self._context):
+            executable = ok(cu.cuGraphInstantiate(self._graph, 0))
+            try:
+                ok(cu.cuGraphLaunch(executable, self._stream.handle))
+            finally:
+                cu.cuGraphExecDestroy(executable)  # the driver lets the launch finish first
+
+    def close(self) -> None:
+        if self._graph is not None:
+            cu.cuGraphDestroy(self._graph)

@@ -1,0 +1,1 @@
+"""The exchange protocols. These modules describe memory, and never allocate it."""

@@ -1,0 +1,1 @@
+"""Device memory from allocation to release. Callers use `heap` and the records in `block`."""

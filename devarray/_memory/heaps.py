@@ -1,0 +1,62 @@
+"""The heaps of all devices in use."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+
+from devarray._cuda.devices import Gpu
+from devarray._errors import CudaError, MemoryCheckError
+from devarray._memory.heap import Heap, error_for, raise_reports
+
+in_use: list[Heap] = []
+
+
+class _Heaps(dict[Gpu, Heap]):
+    _lock = threading.RLock()
+
+    def __missing__(self, gpu: Gpu) -> Heap:
+        with self._lock:
+            if gpu not in self:
+                self[gpu] = Heap(gpu, in_use)
+                in_use.append(self[gpu])
+        return self[gpu]
+
+
+heaps = _Heaps()
+
+
+def _findings(*, everything: bool, new_round: bool) -> list[str]:
+    for heap in in_use:
+        heap.check(everything=everything, new_round=new_round)
+    return [report for heap in in_use for report in heap.take_findings()]
+
+
+def check() -> None:
+    """Wait for every device in use, check every array, and release what was held back.
+
+    Raises MemoryCheckError for any damage. During a graph capture it waits only for the streams
+    that it can, and releases nothing.
+    """
+    __tracebackhide__ = True
+    raise_reports(_findings(everything=True, new_round=False))
+
+
+def collect(everything: bool) -> MemoryCheckError | None:
+    """The check between tests."""
+    return error_for(_findings(everything=everything, new_round=True))
+
+
+def _report_at_exit(process: int) -> None:
+    if os.getpid() != process:  # a forked child cannot use CUDA
+        return
+    with contextlib.suppress(CudaError):  # a ruined context has nothing more to tell
+        for heap in in_use:
+            heap.release_holds(warn=False)
+            heap.check(everything=True, new_round=False)
+    if error := error_for([report for heap in in_use for report in heap.take_findings()]):
+        print(f"devarray: damage that was never reported:\n{error}", file=sys.stderr)
+
+
+atexit.register(_report_at_exit, os.getpid())

@@ -1,0 +1,121 @@
+"""How one layout lies among its guards. Arithmetic only."""
+
+import enum
+import functools
+from dataclasses import dataclass
+
+from devarray import _patterns
+from devarray._cuda.pages import PAGE
+from devarray._cuda.sources import ALIGNMENT
+from devarray._layout import Layout
+from devarray._patterns import GUARD, WIDEST_GUARD
+from devarray._settings import OFF, ON, STRICT, STRICT_START
+
+_STRICT_ALIGNMENT = 16
+_LARGEST_CARVED = 128 << 10
+
+# What a region is, in the words of a report.
+BEFORE = "before the start of {}"
+AFTER = "past the end of {}"
+BETWEEN = "between the elements of {}"
+WRAPPED = "far from the elements of {}, as by an offset that wrapped at 32 bits"
+READ_ONLY = "to read-only {}"
+CLOSED = "to {} after close()"
+
+
+@dataclass(slots=True)
+class Region:
+    """`count` runs of `size` bytes, `pitch` apart, from `offset` bytes after the first element."""
+
+    role: str
+    offset: int
+    size: int
+    count: int = 1
+    pitch: int = 0
+
+
+# A region that must not change, and what it holds: a pattern, repeated from that byte of it on.
+Span = tuple[Region, bytes, int]
+
+
+class Alignment(enum.IntEnum):
+    USUAL = 0  # 256 bytes, or 16 where that brings the end closer to unmapped memory
+    FULL = 1  # always 256
+    ELEMENT = 2  # no more than the element needs
+    FAR_APART = 3  # each row in pages of its own
+
+
+class Plan:
+    """The memory for a layout whose elements lie in evenly spaced runs of bytes."""
+
+    def __init__(self, layout: Layout, checks: str, alignment: Alignment) -> None:
+        self.layout, self.checks = layout, checks
+        self.rows, self.width, self.pitch = rows_of(layout)
+        self.far_apart = alignment is Alignment.FAR_APART
+        itemsize, extent = layout.dtype.itemsize, layout.high - layout.low
+        self.guard = guard = 0 if checks == OFF else self._guard_size()
+        skew = itemsize % ALIGNMENT if alignment is Alignment.ELEMENT else 0
+        front, back = guard + skew, guard
+        if checks == STRICT_START:
+            front = skew
+        elif checks == STRICT:
+            unit = max(_STRICT_ALIGNMENT, 2 * (skew & -skew))
+            front = guard
+            back = -(extent + skew) % (ALIGNMENT if alignment is Alignment.FULL else unit)
+        self.first = front - layout.low  # from the start of the memory to the first element
+        self.size = front + extent + back
+        self.carved = checks == ON and layout.contiguous and 0 < extent <= _LARGEST_CARVED
+        if self.carved:
+            self.size += -self.size % ALIGNMENT
+        # The memory behind those addresses.
+        self.footprint = layout.nbytes + 2 * PAGE if self.far_apart else self.size
+        self.before = Region(BEFORE, layout.low - front, front)
+        self.after = Region(AFTER, layout.high, back)
+        self.run, self.period, self.step = _patterns.guard_run(layout.dtype)
+
+    def _guard_size(self) -> int:
+        if len(self.layout.shape) < 2 or self.far_apart:
+            return GUARD
+        row = min(max(map(abs, self.layout.strides)), WIDEST_GUARD)
+        return max(GUARD, row + -row % ALIGNMENT)
+
+    def guards(self, serial: int) -> list[Span]:
+        """The first is before the elements and the second after them; either may be empty."""
+        cut, run, period = serial * self.step, self.run, self.period
+        spans = [
+            (self.before, run, (cut - self.before.size) % period),
+            (self.after, run, cut % period),
+        ]
+        if self.rows > 1:
+            spans += [(region, run, cut % period) for region in self._between()]
+        return spans
+
+    def _between(self) -> list[Region]:
+        gap, count = self.pitch - self.width, self.rows - 1
+        if not self.far_apart:
+            return [Region(BETWEEN, self.width, gap, count, self.pitch)]
+        edges = self.width, self.pitch - GUARD
+        return [
+            *(Region(BETWEEN, edge, GUARD, count, self.pitch) for edge in edges),
+            Region(WRAPPED, -self.first - 2 * PAGE, PAGE),
+        ]
+
+
+plan_for = functools.lru_cache(1024)(Plan)
+
+
+def rows_of(layout: Layout) -> tuple[int, int, int]:
+    """(count, size, pitch) of the runs of bytes that the elements fill."""
+    if layout.high - layout.low == layout.nbytes:
+        return 1, layout.nbytes, 0
+    width = layout.dtype.itemsize
+    for length, stride in zip(layout.shape[::-1], layout.strides[::-1], strict=True):
+        if length > 1 and stride != width:
+            break
+        width *= length
+    return layout.nbytes // width, width, stride
+
+
+def elements_of(layout: Layout, role: str) -> Region:
+    count, size, pitch = rows_of(layout)
+    return Region(role, layout.low, size, count, pitch)
