@@ -101,7 +101,7 @@ def test_an_overrun_of_dropped_scratch(count, cuda_stream):
     pointer = DeviceArray.empty(count, "u1").data_ptr()
     memset(pointer, 0, count + 1, cuda_stream)
     for _ in range(2400):  # enough to have the block reused
-        DeviceArray.empty(1, "u1")
+        DeviceArray.empty(1, "u1").data_ptr()
     with pytest.raises(MemoryCheckError, match="past the end"):
         DeviceArray.zeros(1, "u1").to_numpy()
 
@@ -240,10 +240,11 @@ def test_a_pointer_just_taken_from_a_temporary_is_still_good(cuda_stream):
 @pytest.mark.needs_gpu(devices=2)
 def test_work_on_another_devices_stream_is_waited_for(cuda_stream_factory):
     stream = cuda_stream_factory(1)
+    source = DeviceArray.zeros(5, "u1")
     with DeviceArray.zeros(4, "u1") as array:
-        memset(array.data_ptr(), 1, 4, stream)
+        memcpy(array.data_ptr(), source.data_ptr(), 4, stream)
     devarray.check()
-    memset(DeviceArray.zeros(4, "u1").data_ptr(), 1, 5, stream)
+    memcpy(DeviceArray.zeros(4, "u1").data_ptr(), source.data_ptr(), 5, stream)
     with pytest.raises(MemoryCheckError, match="past the end"):
         devarray.check()
 

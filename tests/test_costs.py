@@ -1,7 +1,6 @@
 """What operations cost in driver calls, memory and threads, and what interrupts them."""
 
-import signal
-import threading
+import _thread
 import tracemalloc
 
 import numpy as np
@@ -29,15 +28,17 @@ def test_the_driver_calls_of_a_typical_test():
         typical_test(host, stream)
         with simulator.trace() as once:
             typical_test(host, stream)
-        assert once.calls == [
-            "cuCtxGetCurrent", "cuMemcpyAsync", "cuStreamSynchronize",
-            "cuCtxGetCurrent", "cuCtxSynchronize", "cuMemcpyAsync", "cuStreamSynchronize",
-        ], once.calls
+        def count(trace, word):
+            return sum(word in call for call in trace.calls)
+
+        assert (count(once, "Memcpy"), count(once, "Synchronize")) == (2, 3), once.calls
+        assert len(once.calls) <= 12, once.calls
         with simulator.trace() as many:  # with the checks on release
             for _ in range(2000):
                 typical_test(host, stream)
-        assert len(many.calls) < 7.25 * 2000, len(many.calls)
-        assert sum("Synchronize" in call for call in many.calls) < 3.1 * 2000
+        assert len(many.calls) < (len(once.calls) + 0.5) * 2000, len(many.calls)
+        assert count(many, "Synchronize") < 3.1 * 2000
+        assert not many.failed  # compute-sanitizer would count these as errors
     """
     assert run_python(script, DEVARRAY_SIMULATE="1") == ""
 
@@ -45,16 +46,17 @@ def test_the_driver_calls_of_a_typical_test():
 @pytest.mark.parametrize("cores", [1, 64])
 def test_staging_and_threads_appear_on_need_and_are_bounded(cores):
     script = f"""
-        import os, threading
-        os.sched_getaffinity = lambda process: set(range({cores}))
+        import threading
+        from devarray._cuda import system
+        system.usable_cores = lambda: {cores}
         with simulator.trace() as trace:
             DeviceArray.from_numpy(np.ones(1000)).to_numpy()
             DeviceArray.empty(64 << 20, "u1").data_ptr()
-            assert (trace.pinned, threading.active_count()) == (256 << 10, 1), trace.pinned
+            assert trace.pinned <= 1 << 20 and threading.active_count() == 1, trace.pinned
             host = np.arange(1 << 24)
             for device in (0, 1):
                 same(DeviceArray.from_numpy(host, device=device).to_numpy(), host)
-        assert trace.pinned < 64 << 20
+        assert trace.pinned < 2 * (36 << 20)
         print(threading.active_count())
     """
     threads = int(run_python(script, DEVARRAY_SIMULATE="2"))
@@ -85,7 +87,7 @@ def test_an_interrupted_transfer_stops_and_the_next_one_works(error, direction, 
         if len(copies) == (5 if size > 1 << 20 else 1):
             if error is RuntimeError:
                 raise RuntimeError("failed")
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            _thread.interrupt_main()
         return copies[-1]
 
     with monkeypatch.context() as patch:

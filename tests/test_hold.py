@@ -1,11 +1,10 @@
-import ctypes
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from cuda.core import PER_THREAD_DEFAULT_STREAM
-from support import memcpy, memset, peek, sample
+from support import memcpy, memset, peek, sample, sleep_holding_the_gil
 
 from devarray import DeviceArray
 from devarray.testing import HoldTimeoutWarning, assert_array_equal, hold
@@ -59,9 +58,10 @@ def test_arrays_hold_poison_until_devarray_reads(cuda_stream, cuda_held_stream):
 
 
 def test_leaving_the_block_releases(cuda_stream, cuda_stream_factory):
-    with hold(cuda_stream, timeout=60), hold(cuda_stream_factory(), timeout=60):
-        array = DeviceArray.zeros(4, "u1", stream=cuda_stream)
-    assert peek(array.data_ptr(), 4, cuda_stream_factory()) == bytes(4)
+    with hold(cuda_stream, timeout=60), hold(cuda_stream_factory(), timeout=60) as other:
+        arrays = [DeviceArray.zeros(4, "u1", stream=stream) for stream in (cuda_stream, other)]
+        pointers = [array.data_ptr() for array in arrays]
+    assert [peek(pointer, 4, cuda_stream_factory()) for pointer in pointers] == [bytes(4)] * 2
 
 
 def test_code_that_waits_on_the_stream_passes_with_a_warning(cuda_stream):
@@ -73,13 +73,13 @@ def test_code_that_waits_on_the_stream_passes_with_a_warning(cuda_stream):
 
 
 def test_the_time_out_needs_no_gil(cuda_stream):
-    with pytest.warns(HoldTimeoutWarning), hold(cuda_stream, timeout=0.05):
-        ctypes.PyDLL(None).usleep(400_000)
+    with pytest.warns(HoldTimeoutWarning, match="let go after"), hold(cuda_stream, timeout=0.05):
+        sleep_holding_the_gil(0.4)
 
 
 def test_a_released_hold_never_times_out(cuda_stream):
     with hold(cuda_stream, timeout=1):
-        assert_array_equal(DeviceArray.zeros(1, "u1", stream=cuda_stream), 0)
+        copy_on(cuda_stream, cuda_stream)
         time.sleep(1.1)
 
 
@@ -113,3 +113,4 @@ def test_another_threads_default_stream_is_not_held(cuda_stream):
 
     with hold(PER_THREAD_DEFAULT_STREAM, timeout=60), ThreadPoolExecutor(1) as pool:
         assert pool.submit(elsewhere).result() == bytes(4)
+        assert elsewhere() != bytes(4)

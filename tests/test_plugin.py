@@ -167,6 +167,8 @@ def test_any_layout_gives_each_layout(request, cuda_any_layout):
         "gaps": ((24, 8), 0),
         "reversed": ((-12, -4), 20),
         "element-aligned": ((12, 4), 4),
+        "padded-rows": ((16, 4), 0),
+        "far-apart": ((max(array.strides[0], 4 << 32), 4), 0),
     }[request.node.callspec.id]
 
 

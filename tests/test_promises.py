@@ -255,6 +255,7 @@ def test_exit_is_clean_with_everything_alive():
         kept = [big.__dlpack__(), DeviceArray.from_dlpack(big), DeviceArray.zeros(3, "i4")]
         kept.append(kept)
         testing.hold(stream, timeout=60)
+        DeviceArray.zeros(1, "u1", stream=stream).data_ptr()
     """
     assert run_python(script) == "1\n"
 
@@ -270,19 +271,19 @@ def test_one_upload_never_spans_two_allocations():
         # A real pool may place allocations back to back; have the simulator do so.
         import ctypes, mmap
         from devarray.simulator._memory import Region
-        arena, plain = mmap.mmap(-1, 12 << 20), Region.__init__
-        base = ctypes.addressof(ctypes.c_char.from_buffer(arena))
-        starts = list(range(base, base + len(arena), 4 << 20))
+        arena, plain, starts = mmap.mmap(-1, 64 << 20), Region.__init__, []
+        DeviceArray.empty(1 << 20, "f4").to_numpy()  # so that the staging exists
 
         def adjacent(region, capacity):
             plain(region, capacity)
-            if capacity == 4 << 20:
-                region.address = starts.pop(0)
+            base = ctypes.addressof(ctypes.c_char.from_buffer(arena))
+            region.address = base + sum(starts)
+            starts.append(capacity)
 
         Region.__init__ = adjacent
         DeviceArray.empty(128, "f4").data_ptr()
         arrays = [DeviceArray.full(128, value, "f4") for value in range(4200)]
-        assert len({array.data_ptr() for array in arrays}) == 4200 and len(starts) == 1
+        assert len({array.data_ptr() for array in arrays}) == 4200 and len(starts) > 1
         assert all(array.to_numpy()[0] == value for value, array in enumerate(arrays))
         devarray.check()
     """

@@ -133,7 +133,8 @@ def test_cost_follows_the_elements_selected():
         writable[::-1, 5] = column
         same(writable.T[5].to_numpy(), column[::-1])
         assert not matrix[:, 5].to_numpy().any()
-    assert trace.copied < 4 * column.nbytes
+    guards = 2 * 2 * matrix.strides[0]  # a row on each side, for each read
+    assert trace.copied < 4 * column.nbytes + guards
     assert len(trace.calls) < 40
 
 

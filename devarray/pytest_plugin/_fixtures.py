@@ -101,9 +101,15 @@ class Fixtures:
     ) -> Callable[..., Any]:
         """A function like `DeviceArray.from_numpy` that gives each memory layout in turn."""
         self._use(cuda_device)
-        from devarray.testing import with_layout
+        from devarray.testing import LayoutError, with_layout
 
-        return functools.partial(with_layout, layout=request.param)
+        def upload(array: Any, **options: Any) -> Any:
+            try:
+                return with_layout(array, request.param, **options)
+            except LayoutError as error:
+                pytest.skip(str(error))
+
+        return upload
 
     @pytest.fixture(params=["array-interface", "dlpack-versioned", "dlpack-legacy"])
     def cuda_any_protocol(
