@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import Interface, run_python, same, sample
+from cuda.bindings import driver as cu
+from support import Interface, ok, run_python, same, sample
 
 HOST = sample((3, 4), "f4") + 1
 
@@ -84,6 +85,7 @@ EXPRESSIONS = """
     a[[[]]]
     a[True, 1:]
     a.flat[9:2:-3]
+    xp.array(list(a.T.flat))
     a[::-1].take([[2, 0]], axis=0)
     xp.take(a.T, xp.asarray([5, 1]))
     xp.mgrid[: a.argmin() + 2, 1:3]
@@ -530,6 +532,41 @@ def test_memory_knows_its_device(cp):
     unowned = cp.cuda.UnownedMemory(array.data.ptr, array.nbytes, array)
     wrapped = cp.ndarray(3, array.dtype, cp.cuda.MemoryPointer(unowned, 0))
     assert unowned.device_id == wrapped.device.id == cp.flip(array).device.id == 1
+
+
+@pytest.mark.parametrize("size", [8, 1 << 20])
+def test_arrays_have_ipc_handles(cp, size):
+    for array in (cp.zeros(size), cp.asarray(np.ones(size)).copy(), cp.ones(size) + 1):
+        ok(cu.cuIpcGetMemHandle(array.data.ptr))
+
+
+@pytest.mark.needs_gpu(devices=2)
+def test_peer_access_covers_arrays(cp):
+    if not cp.cuda.runtime.deviceCanAccessPeer(0, 1):
+        pytest.skip("these devices are not peers")
+    run_python(f"""
+        import {cp.__name__} as cp
+        runtime = cp.cuda.runtime
+        with cp.cuda.Device(1):
+            array = cp.zeros(4, "u1")
+            runtime.deviceSynchronize()
+        runtime.deviceEnablePeerAccess(1)
+        assert runtime.getDevice() == 0
+        runtime.memsetAsync(array.data.ptr, 7, 4, cp.cuda.get_current_stream().ptr)
+        runtime.deviceSynchronize()
+        assert array.tolist() == [7] * 4
+        with pytest.raises(runtime.CUDARuntimeError, match="cudaErrorPeerAccessAlreadyEnabled"):
+            runtime.deviceEnablePeerAccess(1)
+    """)
+
+
+def test_a_broken_capture_ends_with_an_error(cp):
+    stream = cp.cuda.Stream(non_blocking=True)
+    stream.begin_capture()
+    cu.cuStreamSynchronize(stream.ptr)
+    with pytest.raises(cp.cuda.runtime.CUDARuntimeError, match="StreamCaptureInvalidated"):
+        stream.end_capture()
+    assert not stream.is_capturing()
 
 
 def test_pointer_attributes(cp):

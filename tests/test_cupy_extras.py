@@ -176,6 +176,40 @@ def test_a_partial_write_spares_what_a_kernel_writes_meanwhile(statement, cuda_s
     assert array.tolist() == [9, 0, 0, 7]
 
 
+@pytest.mark.parametrize("mode", [None, cp.cuda.runtime.streamCaptureModeGlobal])
+def test_arrays_can_be_made_and_exported_during_a_capture(mode):
+    stream, earlier = cp.cuda.Stream(non_blocking=True), cp.arange(4, dtype="u1")
+    with stream:
+        stream.begin_capture(mode)
+        made = cp.zeros(4, "u1"), cp.full(1 << 20, 3, "u1"), cp.asarray(np.arange(4, dtype="u1"))
+        output = cp.empty(4, "u1")
+        for array in (earlier, *made, output):
+            assert array.__cuda_array_interface__["stream"] == stream.ptr
+            array.__dlpack__(stream=stream.ptr)
+        output.data.copy_from_async(made[0].data, 4)
+        made[0].data.copy_from_async(cp.ones(4, "u1").data, 4)
+        graph = stream.end_capture()
+    for _ in range(2):  # each launch starts from the first contents, as in CuPy
+        devarray.check()
+        graph.launch(stream)
+        assert (output.tolist(), made[0].tolist()) == ([0] * 4, [1] * 4)
+
+
+def test_a_capture_survives_refusing_arithmetic():
+    stream, array = cp.cuda.Stream(non_blocking=True), cp.ones(4, "u1")
+    with stream:
+        stream.begin_capture()
+        try:
+            for refused in (array.sum, array.copy, lambda: array.fill(2), lambda: array[[0]]):
+                with pytest.raises(RuntimeError, match="captur"):
+                    refused()
+            array.data.memset_async(5, 4)
+        finally:
+            graph = stream.end_capture()
+        graph.launch()
+    assert array.tolist() == [5] * 4
+
+
 def test_a_fromfunction_callback_may_give_its_indices_to_cupy():
     assert cp.fromfunction(lambda i, j: cp.add(2 * i, j), (2, 2)).tolist() == [[0, 1], [2, 3]]
 
@@ -220,6 +254,7 @@ def test_standing_in_renames_types_and_keeps_pickles():
         import cupy
         from cupy.cuda.stream import Stream
         assert cupy is devarray.cupy and Stream.__module__ == "cupy.cuda.stream"
+        assert cupy.random.XORWOW.__module__ == "cupy.random"
         assert pickle.dumps(cupy.arange(3)) == before
         old = pickle.loads({OLD_PICKLE!r})
         print(type(old), old.tolist(), pickle.loads(before))
