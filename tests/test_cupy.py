@@ -651,6 +651,8 @@ def test_computed_results_are_in_c_order(cp):
 def test_arrays_as_values(cp, tmp_path):
     array = cp.arange(6, dtype="i4")
     assert bytes(array) == array.get().tobytes()
+    for function in (cp.sum, cp.transpose, cp.ravel):
+        assert type(pickle.loads(pickle.dumps(function))(array)) is cp.ndarray
     assert cp.broadcast(array, array[:, None]).shape == (6, 6)
     cp.savez(tmp_path / "saved", x=array)
     with cp.load(tmp_path / "saved.npz") as saved:

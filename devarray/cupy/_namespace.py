@@ -151,7 +151,8 @@ def counterpart(module: types.ModuleType, name: str) -> Any:
         )
     if module is np and name in _SPECIAL:
         special = _SPECIAL[name]
-        special.__name__, special.__doc__ = name, value.__doc__
+        special.__name__ = special.__qualname__ = name  # so that it pickles by its public name
+        special.__module__, special.__doc__ = "devarray.cupy", value.__doc__
         return special
     if value is np.ufunc:
         return ufunc
