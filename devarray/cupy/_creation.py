@@ -8,20 +8,24 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from devarray import DeviceArray
-from devarray._extend import StreamLike, parse_shape
+from devarray._extend import PLAIN_MEMORY, StreamLike, parse_shape
 from devarray.cupy import _host
-from devarray.cupy._arithmetic import cast, supported
+from devarray.cupy._arithmetic import NUMBERS, cast, supported
 from devarray.cupy._ndarray import Shape, array, ndarray, shaped_like
-from devarray.cupy._placement import create, on_device, order_of, upload
+from devarray.cupy._placement import create, nothing_is_chosen, on_device, order_of, upload
 
 
 def empty(shape: Shape, dtype: DTypeLike | None = float, order: str | None = "C") -> ndarray:
     """An array that holds poison until something writes to it."""
+    if order == "C" and nothing_is_chosen():
+        return ndarray.empty(shape, supported(dtype), memory_resource=PLAIN_MEMORY)
     return create(ndarray.empty, shape, supported(dtype), order=order_of(order))
 
 
 def zeros(shape: Shape, dtype: DTypeLike | None = float, order: str | None = "C") -> ndarray:
     """An array of zeros."""
+    if order == "C" and nothing_is_chosen():
+        return ndarray.zeros(shape, supported(dtype), memory_resource=PLAIN_MEMORY)
     return create(ndarray.zeros, shape, supported(dtype), order=order_of(order))
 
 
@@ -91,6 +95,8 @@ def asarray(
 ) -> ndarray:
     """`a` on the current device, copied only if it has to be."""
     if type(a) is np.ndarray and dtype is None and order is None and copy is None:
+        if a.dtype in NUMBERS and nothing_is_chosen():
+            return ndarray.from_numpy(a, memory_resource=PLAIN_MEMORY)
         return upload(ndarray, a)
     return array(a, dtype, copy, order)
 
