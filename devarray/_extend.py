@@ -9,7 +9,14 @@ from cuda.bindings import driver as cu
 from cuda.core import Event, EventOptions, MemoryResource, Stream
 
 from devarray import _layout, _views
-from devarray._array import Array, DeviceArray, as_device_array, came_from_empty, shares_padding
+from devarray._array import (
+    Array,
+    DeviceArray,
+    Shape,
+    as_device_array,
+    came_from_empty,
+    shares_padding,
+)
 from devarray._compare import describe_unwritten, holds_poison, plainly_equal, poison_report
 from devarray._cuda import streams
 from devarray._cuda.devices import current_ordinal, gpu_for
@@ -28,6 +35,7 @@ __all__ = [
     "PLAIN_MEMORY",
     "Allocation",
     "CudaError",
+    "Shape",
     "StreamLike",
     "activate",
     "address_of",

@@ -345,6 +345,8 @@ def test_errors_keep_the_well_known_words(cp):
     array = cp.arange(4)
     with pytest.raises(IndexError, match="too many indices for array"):
         array[[0], 0]
+    with pytest.raises(ValueError, match="[Nn]egative dimensions are not allowed"):
+        cp.empty(-1)
     with pytest.raises(ValueError, match="order not understood"):
         array.copy("X")
     with pytest.raises(ValueError, match="could not( be)? broadcast"):
@@ -588,7 +590,7 @@ def test_a_pools_limit(cp):
             with cp.cuda.using_allocator(pool.malloc):
                 kept = cp.empty(2 << 20, "u1")
                 for allocate in (lambda size: cp.zeros(size, "u1"), cp.cuda.alloc):
-                    with pytest.raises(cp.cuda.memory.OutOfMemoryError):
+                    with pytest.raises(cp.cuda.memory.OutOfMemoryError, match="limit set to"):
                         allocate(2 << 20)
                 del kept
                 assert (cp.empty(2 << 20, "u1").size, pool.get_limit()) == (2 << 20, limit)

@@ -1,5 +1,6 @@
 """What devarray.cupy does that CuPy does not."""
 
+import contextlib
 import copy
 import pickle
 import types
@@ -195,19 +196,16 @@ def test_arrays_can_be_made_and_exported_during_a_capture(mode):
         assert (output.tolist(), made[0].tolist()) == ([0] * 4, [1] * 4)
 
 
-def test_a_capture_survives_refusing_arithmetic():
+@pytest.mark.parametrize("statement", ["a + 1", "a.copy()", "a.fill(2)", "a[[0]] = 2", "a.get()"])
+def test_what_cannot_be_captured_is_refused(statement):
     stream, array = cp.cuda.Stream(non_blocking=True), cp.ones(4, "u1")
     with stream:
         stream.begin_capture()
-        try:
-            for refused in (array.sum, array.copy, lambda: array.fill(2), lambda: array[[0]]):
-                with pytest.raises(RuntimeError, match="captur"):
-                    refused()
-            array.data.memset_async(5, 4)
-        finally:
-            graph = stream.end_capture()
-        graph.launch()
-    assert array.tolist() == [5] * 4
+        with pytest.raises(RuntimeError, match="being captured"):
+            exec(statement, {"a": array})
+        with contextlib.suppress(cp.cuda.runtime.CUDARuntimeError):  # the wait may have broken it
+            stream.end_capture()
+    assert array.tolist() == [1] * 4
 
 
 def test_a_fromfunction_callback_may_give_its_indices_to_cupy():

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from devarray import DeviceArray
-from devarray._extend import PLAIN_MEMORY, StreamLike, parse_shape
+from devarray._extend import PLAIN_MEMORY, Shape, StreamLike, parse_shape
 from devarray.cupy import _host
 from devarray.cupy._arithmetic import NUMBERS, cast, supported
-from devarray.cupy._ndarray import Shape, array, ndarray, shaped_like
+from devarray.cupy._ndarray import array, ndarray, shaped_like
 from devarray.cupy._placement import create, nothing_is_chosen, on_device, order_of, upload
 
 

@@ -6,20 +6,18 @@ import operator
 import pickle
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, Self, SupportsIndex
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from devarray import DeviceArray, _extend
-from devarray._extend import StreamLike
+from devarray._extend import Shape, StreamLike
 from devarray.cupy import _host, _indexing, _placement
 from devarray.cupy._arithmetic import supported
 from devarray.cupy._placement import create, order_of
 from devarray.cupy.cuda import device, memory, stream
-
-Shape = SupportsIndex | Sequence[SupportsIndex]
 
 # For each of NumPy's modules, ours. The package fills this in, for np.sum(a) and the like.
 NAMESPACES: dict[types.ModuleType, types.ModuleType] = {}

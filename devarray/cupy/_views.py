@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from devarray import _extend
+from devarray._extend import Shape
 from devarray.cupy import _host, _selection
 from devarray.cupy._creation import asarray
-from devarray.cupy._ndarray import Shape, ndarray
+from devarray.cupy._ndarray import ndarray
 from devarray.cupy._placement import on_device
 
 
