@@ -9,6 +9,11 @@ from devarray._cuda.streams import StreamRef, capture_of, context_of
 _GLOBAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 
 
+def is_recording(stream: StreamRef) -> bool:
+    with stream.gpu.scope() as previous, stream.gpu.stream_scope(previous):
+        return bool(capture_of(stream.handle))
+
+
 class Recording:
     """A capture in the strictest mode, from construction until `end`."""
 
@@ -16,8 +21,6 @@ class Recording:
         self._stream = stream
         self._graph: cu.CUgraph | None = None
         with stream.gpu.scope() as previous, stream.gpu.stream_scope(previous):
-            if capture_of(stream.handle):
-                raise ValueError("the stream is being captured already; end that capture first")
             self._context = context_of(stream.handle)
             ok(cu.cuStreamBeginCapture(stream.handle, _GLOBAL))
         stream.users += 1

@@ -19,6 +19,7 @@ from devarray._layout import Integers, Layout, dense_strides
 from devarray._memory.placements import MARGIN, AtEdge
 from devarray._memory.plan import Plan
 from devarray._patterns import GUARD
+from devarray._settings import OFF
 
 _MOST_ROWS = 1024
 _WRAP = 2**32
@@ -55,22 +56,32 @@ class FarApart(AtEdge):
         return self._lead(plan) + plan.size + -plan.size % PAGE + MARGIN
 
     def _map(self, reservation: Reservation, plan: Plan) -> int:
-        layout, itemsize = plan.layout, plan.layout.dtype.itemsize
-        start, slot = reservation.base + self._lead(plan), _slot(plan.width, itemsize)
+        start = reservation.base + self._lead(plan)
+        slot = _slot(plan.width, plan.layout.dtype.itemsize)
         aliases = defaultdict(list)
         for row in range(plan.rows):
             for page in _pages(row * slot, slot):
                 aliases[page].append(page + row * (plan.pitch - slot) // PAGE)
-        # The first of these is where the checks look. The next serve code that ignores strides.
-        decoys = {-2, *_pages(plan.first, layout.nbytes)}
-        for row in range(plan.rows):
-            for unit in (1, itemsize):
-                unsigned = row * plan.pitch // unit % _WRAP
-                for wrapped in (unsigned, unsigned - _WRAP * (unsigned >= _WRAP // 2)):
-                    decoys.update(_pages(plan.first + wrapped * unit, plan.width))
-        for pages in [*aliases.values(), decoys.difference(*aliases.values())]:
+        groups = [*aliases.values()]
+        # With checks off nothing fills the decoy, and a recycled page may hold the right data.
+        if plan.checks != OFF:
+            groups.append(sorted(_stray_pages(plan).difference(*groups)))
+        for pages in groups:
             self.pages.map(reservation, PAGE, [start + page * PAGE for page in pages])
         return start
+
+
+def _stray_pages(plan: Plan) -> set[int]:
+    """Where wrong offsets lead."""
+    # The first of these is where the checks look. The next serve code that ignores strides.
+    pages = {-2, *_pages(plan.first, plan.layout.nbytes)}
+    for unit in {1, plan.layout.dtype.itemsize}:
+        unsigned = [row * plan.pitch // unit % _WRAP for row in range(plan.rows)]
+        signed = [offset - _WRAP for offset in unsigned if offset >= _WRAP // 2]
+        # An offset that overflows in the middle of a row goes on from the lowest.
+        for offset in (*unsigned, *signed, -_WRAP // 2):
+            pages.update(_pages(plan.first + offset * unit, plan.width))
+    return pages
 
 
 def _pages(offset: int, size: int) -> range:

@@ -2,16 +2,20 @@
 
 import operator
 
-from cuda.core import Buffer, MemoryResource, Stream
+from cuda.core import Buffer, MemoryResource
 
 from devarray import _settings
 from devarray._cuda.devices import DeviceLike, gpu_for
-from devarray._cuda.streams import StreamLike, default_stream
+from devarray._cuda.streams import StreamLike, StreamRef
 from devarray._layout import BYTE, dense
 from devarray._memory.block import Holder
 from devarray._memory.heaps import heaps
 from devarray._memory.plan import Alignment
 from devarray._patterns import UNTYPED_POISON
+
+# By address. A resource refers neither to these nor to a heap, because the leak check excuses
+# whatever a long-lived fixture can reach, and every Buffer reaches its resource.
+_holders: dict[int, Holder] = {}
 
 
 class CheckedMemoryResource(MemoryResource):  # type: ignore[misc]
@@ -23,29 +27,29 @@ class CheckedMemoryResource(MemoryResource):  # type: ignore[misc]
     __module__ = "devarray"
 
     def __init__(self, device: DeviceLike = None) -> None:
-        self._heap = heaps[gpu_for(device)]
-        # A free needs no stream, so buffers get one that outlives them all.
-        self._stream = Stream.from_handle(int(self._heap.gpu.stream))
-        self._holders: dict[int, Holder] = {}
+        gpu = gpu_for(device)
+        # Buffers get the private stream, which outlives them all and which no test can hold.
+        self._stream = StreamRef(gpu, int(gpu.stream))
 
     def allocate(self, size: int, *, stream: StreamLike | None = None) -> Buffer:
         """A Buffer of `size` bytes, which hold NaN as any float of 16 bits or more."""
-        heap, holder = self._heap, Holder()
-        layout = dense((operator.index(size),), BYTE, "C")
+        if (size := operator.index(size)) < 0:
+            raise ValueError(f"size is {size}; pass 0 or more")
+        own, holder, layout = self._stream, Holder(), dense((size,), BYTE, "C")
         values = None if _settings.policy.checks == _settings.OFF else UNTYPED_POISON
-        own = default_stream(heap.gpu)
+        heap = heaps[own.gpu]
         block = heap.allocate(holder, own, layout, values, None, False, Alignment.FULL).block
         heap.expose(block)
-        holder.block = block
         if size:
-            self._holders[block.address] = holder
-        return Buffer.from_handle(block.address, size, mr=self, stream=self._stream)
+            _holders[block.address] = holder
+        return Buffer.from_handle(block.address, size, mr=self, stream=own.stream)
 
     def deallocate(self, ptr: int, size: int, *, stream: StreamLike | None = None) -> None:
         """Drop the memory. Work that is queued on any stream may still use it."""
-        if int(ptr or 0) and self._holders.pop(int(ptr), None) is None:
+        if (address := int(ptr or 0)) and _holders.pop(address, None) is None:
             raise ValueError(
-                f"{int(ptr):#x} was freed twice, or is not from this resource; free each once"
+                f"{address:#x} was freed twice, or is not from a CheckedMemoryResource; "
+                "free each buffer once"
             )
 
     @property
@@ -61,4 +65,4 @@ class CheckedMemoryResource(MemoryResource):  # type: ignore[misc]
     @property
     def device_id(self) -> int:
         """The ordinal of the device."""
-        return self._heap.gpu.ordinal
+        return self._stream.gpu.ordinal

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from cuda.core import Stream
 
-from devarray._cuda.graphs import Recording
+from devarray._cuda.graphs import Recording, is_recording
 from devarray._cuda.streams import LEGACY, StreamLike, stream_for
 from devarray._errors import CaptureError
 from devarray._memory.block import Block
@@ -37,6 +37,9 @@ def capture(stream: StreamLike) -> Iterator[Stream]:
     if stream is None or ref.handle == LEGACY:
         raise ValueError("the legacy default stream cannot be captured; pass a stream of your own")
     heap, public = heaps[ref.gpu], ref.public()
+    # In this order, as the wait would invalidate a capture that the heap does not know of.
+    if is_recording(ref) or not heap.wait_unless_capturing():
+        raise ValueError("a stream is being captured already; end that capture first")
     with heap.watching_for_changes() as changed, contextlib.closing(Recording(ref)) as recording:
         try:
             yield public
@@ -46,8 +49,7 @@ def capture(stream: StreamLike) -> Iterator[Stream]:
                 raise AssertionError(f"the captured code {cause}") from error
             raise
         if status := recording.end():
-            cause = _named_cause(status) or _FORBIDDEN
-            raise AssertionError(f"the captured code {cause} ({status})")
+            raise AssertionError(f"the captured code {_cause_of_status(status)} ({status})")
         _require_all_recorded(recording, changed)
         recording.replay()
 
@@ -58,13 +60,20 @@ def _named_cause(text: str) -> str | None:
     return next(named, None)
 
 
+def _cause_of_status(status: str) -> str:
+    if status == "CUDA_ERROR_ILLEGAL_STATE":
+        return "ended the capture itself"
+    return _named_cause(status) or _FORBIDDEN
+
+
 def _cause_of(error: Exception, status: str | None) -> str | None:
     """None if the error has nothing to do with the capture."""
     if isinstance(error, CaptureError):
         return "waited on the host, to read or write an array"
+    cause = _named_cause(str(error))
     # After an exception, a side stream may be unjoined through no fault of its own.
-    broken = status is not None and "UNJOINED" not in status
-    cause = _named_cause(str(error)) or (_FORBIDDEN if broken else None)
+    if not cause and status and "UNJOINED" not in status:
+        cause = _cause_of_status(status)
     return cause and f"{cause} ({type(error).__name__}: {error})"
 
 
