@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from devarray import _settings
-from devarray._errors import MemoryCheckError
+from devarray._errors import CaptureError, CudaError, MemoryCheckError
 from devarray._settings import parse_checks as parse_checks
 
 if TYPE_CHECKING:
@@ -62,6 +62,14 @@ def end_captures(*others: "Stream") -> None:
     """End the graph captures left open on `others`, and on any stream that devarray knows."""
     for heap in _heaps():
         heap.end_captures([int(stream.handle) for stream in others if not stream.is_closed])
+
+
+def has_open_capture() -> bool:
+    """Whether a capture is open, even on an unknown stream. Asking may invalidate it."""
+    try:
+        return not all(heap.drain() for heap in _heaps())
+    except CudaError as error:
+        return isinstance(error, CaptureError)
 
 
 def exposed() -> list[str]:

@@ -6,7 +6,7 @@ from plugin_support import XDIST
 from support import DTYPES, memset, same, sample
 
 from devarray import DeviceArray, MemoryCheckError
-from devarray.testing import assert_array_equal
+from devarray.testing import assert_array_equal, with_layout
 
 
 @pytest.fixture
@@ -160,16 +160,59 @@ def test_any_layout_keeps_the_values(cuda_any_layout, shape, dtype, cuda_stream)
 
 
 def test_any_layout_gives_each_layout(request, cuda_any_layout):
-    array = cuda_any_layout(np.ones((2, 3), "f4"))
-    assert (array.strides, array.data_ptr() % 256) == {
-        "c-order": ((12, 4), 0),
-        "f-order": ((4, 8), 0),
-        "gaps": ((24, 8), 0),
-        "reversed": ((-12, -4), 20),
-        "element-aligned": ((12, 4), 4),
-        "padded-rows": ((16, 4), 0),
-        "far-apart": ((max(array.strides[0], 4 << 32), 4), 0),
-    }[request.node.callspec.id]
+    name = request.node.callspec.id
+    arrays = [cuda_any_layout(np.ones((2, 3), "f4")) for _ in range(3)]
+    misaligned = {
+        "element-aligned": [True, True, True],
+        "first-misaligned": [True, False, False],
+        "rest-misaligned": [False, True, True],
+    }
+    for array, is_misaligned in zip(arrays, misaligned.get(name, [False] * 3), strict=True):
+        layout = ["c-order", "element-aligned"][is_misaligned] if name in misaligned else name
+        expected = with_layout(np.ones((2, 3), "f4"), layout)
+        assert array.strides == expected.strides
+        assert array.data_ptr() % 256 == expected.data_ptr() % 256
+        assert name not in misaligned or bool(array.data_ptr() % 8) == is_misaligned
+
+
+def test_a_suite_chooses_among_the_layouts(run_pytest):
+    source = """
+        @pytest.mark.parametrize("cuda_any_layout", ["Gaps", "far-apart", "wavy"], indirect=True)
+        def test_one(cuda_any_layout):
+            assert cuda_any_layout(np.ones((1, 3), "f4")).strides[1] == 8
+
+        class TestMany:
+            @pytest.fixture(params=["f-order", "rest-misaligned"])
+            def cuda_any_layout(self, cuda_any_layout): return cuda_any_layout
+            def test_it(self, request, cuda_any_layout):
+                flags = cuda_any_layout(np.ones((2, 3))).flags
+                assert flags.f_contiguous == (request.node.callspec.id == "f-order")
+    """
+    result = run_pytest(source, "-rs")
+    result.assert_outcomes(passed=3, skipped=1, errors=1)
+    result.stdout.fnmatch_lines(
+        [
+            "cuda_any_layout was given 'wavy'; choose from c-order, *, rest-misaligned",
+            "SKIPPED * test_inner.py:*far-apart*",
+        ]
+    )
+
+
+@XDIST
+@pytest.mark.simulated
+def test_the_summary_counts_arrays_that_fell_back_to_guards(run_pytest, monkeypatch, workers):
+    monkeypatch.delenv("DEVARRAY_SIMULATE")
+    source = """
+        simulator.install(memory=64 << 20)  # a quarter of it is 8 pages
+        @pytest.mark.parametrize("count", [11, 8, 10])
+        def test_it(count, cuda_device):
+            arrays = [DeviceArray.zeros(1, "u1") for _ in range(count)]
+    """
+    result = run_pytest(source, "--devarray-checks=Strict", *workers)
+    result.assert_outcomes(passed=3)
+    result.stdout.fnmatch_lines(
+        ["devarray: checks strict", "devarray: 5 array(s) had only guards*"]
+    )
 
 
 def test_any_protocol_gives_one_protocol(request, cuda_any_protocol):

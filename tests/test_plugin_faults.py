@@ -247,3 +247,30 @@ def test_a_new_worker_keeps_the_coverage_of_the_last(run_pytest):
     """
     result = run_pytest(FAULT + source, "-pxdist", "-n1", "-ppytest_cov.plugin", "--cov=.")
     result.stdout.fnmatch_lines(["test_inner.py * 100%"])
+
+
+def test_strict_checks_fault_and_recover(run_pytest):
+    source = """
+        def test_reads_past_the_end(cuda_stream):
+            array = DeviceArray.zeros(4, "f4")
+            simulator.access(array.data_ptr(), 20, cuda_stream)
+        def test_reads_it_all(cuda_stream):
+            array = DeviceArray.zeros(4, "f4")
+            simulator.access(array.data_ptr(), 16, cuda_stream)
+        def test_keeps_a_pointer(cuda_stream):
+            with DeviceArray.zeros(5, "i2") as array:
+                pointer = array.data_ptr()
+            simulator.access(pointer, 2, cuda_stream)
+        def test_reads_past_a_librarys_buffer(cuda_device, cuda_stream):
+            buffer = cuda_device.allocate(256, stream=cuda_stream)
+            simulator.access(int(buffer.handle), 257, cuda_stream)
+    """
+    options = ["--devarray-checks=strict", "--devarray-allocator", "-rfE", "-pxdist", "-n1"]
+    result = run_pytest(source, *options)
+    result.assert_outcomes(passed=1, failed=3)
+    for name, array in [
+        ("test_reads_past_the_end", "float32[4]"),
+        ("test_keeps_a_pointer", "int16[5]"),
+        ("test_reads_past_a_librarys_buffer", "uint8[256]"),
+    ]:
+        assert f"{array}, allocated at test_inner.py:" in reports(result)[name]

@@ -98,7 +98,7 @@ def test_the_cost_after_a_test_does_not_grow_and_the_end_checks_everything(run_p
     """
     result = run_pytest(source)
     result.assert_outcomes(passed=122, errors=1)
-    result.stdout.fnmatch_lines(["*past the end of uint8*"])
+    result.stdout.fnmatch_lines(["*past the end of uint8*", "*an earlier test may be at fault"])
 
 
 def assert_each_reported_once(result, expected):

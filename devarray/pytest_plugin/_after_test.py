@@ -7,7 +7,7 @@ import traceback
 import warnings
 from collections.abc import Generator
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
@@ -17,9 +17,6 @@ from devarray.pytest_plugin import _faults, _summary, _xdist
 from devarray.pytest_plugin._gpu import Unmet
 from devarray.pytest_plugin._run import RUN, forget_attributes
 from devarray.pytest_plugin._unread import Unread, chain
-
-if TYPE_CHECKING:
-    from cuda.core import Stream
 
 Wrapper = Generator[None, Any, Any]
 
@@ -111,15 +108,15 @@ class AfterTest:
         last: bool = False,
         everything: bool = False,
     ) -> None:
-        problem = None
-        if not self.run.ruined_by:
-            if last or outcome is not None:
-                _end_captures(self.run.streams, outcome)
-            problem = self._collect(item, everything)
+        problem = None if self.run.ruined_by else self._collect(item, outcome, last, everything)
         self.problem = _joined(problem, self.unread.take(last=False))
 
-    def _collect(self, item: pytest.Item, everything: bool) -> Exception | None:
+    def _collect(
+        self, item: pytest.Item, outcome: BaseException | None, last: bool, everything: bool
+    ) -> Exception | None:
         try:
+            if last or outcome is not None:  # a fixture may mean to end its own at teardown
+                _end_captures(outcome)
             return _runner.collect(everything=everything)
         except Exception as error:
             if not (fatal := _runner.fatal_error()):
@@ -141,7 +138,7 @@ class AfterTest:
             self.unsuccessful = item.nodeid, getattr(item, "instance", None)
             self.unread.forget(shown)
             if self.unread.under_unittest and not self.run.ruined_by:  # the phase did not raise
-                _end_captures(self.run.streams, shown)
+                _end_captures(shown)
         if report.skipped:  # in an `except` or `finally` clause, perhaps
             problem = _joined(
                 problem, [str(e) for e in chain(shown) if type(e) is MemoryCheckError]
@@ -178,20 +175,24 @@ class AfterTest:
             _runner.release_memory()
 
 
-def _end_captures(streams: "list[Stream]", outcome: BaseException | None) -> None:
-    """End the captures on our streams, and on those that `outcome` left in local variables."""
-    if outcome and "cuda.core" in sys.modules:
+def _end_captures(outcome: BaseException | None) -> None:
+    """End the captures on known streams, and on those in the local variables of `outcome`."""
+    _runner.end_captures()
+    # Only when it is needed, because a variable may wrap a stream that has been destroyed.
+    if outcome is not None and _runner.has_open_capture():
         from cuda.core import Stream
         from cuda.core.graph import GraphBuilder
 
         frames = [frame for frame, _ in traceback.walk_tb(outcome.__traceback__)]
         values = [value for frame in frames for value in frame.f_locals.values()]
-        streams = [
-            *streams,
+        _runner.end_captures(
             *(value for value in values if type(value) is Stream),
-            *(v.stream for v in values if type(v) is GraphBuilder and not v.is_closed),
-        ]
-    _runner.end_captures(*streams)
+            *(
+                value.stream
+                for value in values
+                if type(value) is GraphBuilder and not value.is_closed
+            ),
+        )
 
 
 def _text(problem: Exception) -> str:

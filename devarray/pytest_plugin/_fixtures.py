@@ -1,6 +1,7 @@
 """The fixtures. Each imports CUDA only when a test asks for it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,17 @@ from devarray.pytest_plugin._run import RUN
 if TYPE_CHECKING:
     from cuda.core import Device, Stream
 
+    from devarray import DeviceArray
+
 _DEFAULT_STREAMS = {"legacy-default": 1, "per-thread-default": 2}
+_STREAMS = (*_DEFAULT_STREAMS, "blocking", "non-blocking")
+# The layouts of a test's first array, and of the rest.
+_MIXED_LAYOUTS = {
+    "first-misaligned": ("element-aligned", "c-order"),
+    "rest-misaligned": ("c-order", "element-aligned"),
+}
+_LAYOUTS = (*_runner.LAYOUTS, *_MIXED_LAYOUTS)
+_PROTOCOLS = ("array-interface", "dlpack-versioned", "dlpack-legacy")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -28,6 +39,15 @@ def cuda_device(request: pytest.FixtureRequest) -> "Device":
     device = run.device = _runner.watch(None)
     device.set_current()
     return device
+
+
+def _choice(request: pytest.FixtureRequest, choices: tuple[str, ...]) -> str:
+    """The fixture's parameter, which a suite may have set itself."""
+    given = getattr(request, "param", None)
+    if (name := str(given).lower()) not in choices:
+        message = f"{request.fixturename} was given {given!r}; choose from {', '.join(choices)}"
+        pytest.fail(message, pytrace=False)
+    return name
 
 
 class Fixtures:
@@ -76,16 +96,16 @@ class Fixtures:
 
         return make
 
-    @pytest.fixture(params=[*_DEFAULT_STREAMS, "blocking", "non-blocking"])
+    @pytest.fixture(params=_STREAMS)
     def cuda_any_stream(self, cuda_device: object, request: pytest.FixtureRequest) -> "Stream":
         """Each kind of stream in turn."""
-        device = self._use(cuda_device)
-        if request.param not in _DEFAULT_STREAMS:
-            return self._stream(device, nonblocking=request.param == "non-blocking")
+        kind, device = _choice(request, _STREAMS), self._use(cuda_device)
+        if kind not in _DEFAULT_STREAMS:
+            return self._stream(device, nonblocking=kind == "non-blocking")
         from cuda.core import Stream
 
         # A wrapper, because closing cuda.core's own object would break it for the whole process.
-        return Stream.from_handle(_DEFAULT_STREAMS[request.param])
+        return Stream.from_handle(_DEFAULT_STREAMS[kind])
 
     @pytest.fixture
     def cuda_held_stream(self, cuda_device: object) -> Iterator["Stream"]:
@@ -95,28 +115,34 @@ class Fixtures:
         with hold(self._stream(self._use(cuda_device))) as stream:
             yield stream
 
-    @pytest.fixture(params=_runner.LAYOUTS)
+    @pytest.fixture(params=_LAYOUTS)
     def cuda_any_layout(
         self, cuda_device: object, request: pytest.FixtureRequest
-    ) -> Callable[..., Any]:
+    ) -> Callable[..., "DeviceArray"]:
         """A function like `DeviceArray.from_numpy` that gives each memory layout in turn."""
+        name = _choice(request, _LAYOUTS)
         self._use(cuda_device)
         from devarray.testing import LayoutError, with_layout
 
-        def upload(array: Any, **options: Any) -> Any:
+        first, rest = _MIXED_LAYOUTS.get(name, (name, name))
+        layouts = itertools.chain([first], itertools.repeat(rest))
+
+        def upload(array: Any, **options: Any) -> "DeviceArray":
+            __tracebackhide__ = True
             try:
-                return with_layout(array, request.param, **options)
+                return with_layout(array, next(layouts), **options)
             except LayoutError as error:
-                pytest.skip(str(error))
+                reason = str(error)
+            pytest.skip(reason)
 
         return upload
 
-    @pytest.fixture(params=["array-interface", "dlpack-versioned", "dlpack-legacy"])
+    @pytest.fixture(params=_PROTOCOLS)
     def cuda_any_protocol(
         self, cuda_device: object, request: pytest.FixtureRequest
     ) -> Callable[..., Any]:
         """A function like `DeviceArray.from_numpy` whose result has only one protocol."""
         self._use(cuda_device)
-        from devarray.pytest_plugin._variants import with_protocol
+        from devarray.pytest_plugin._protocols import with_protocol
 
-        return functools.partial(with_protocol, request.param)
+        return functools.partial(with_protocol, _choice(request, _PROTOCOLS))

@@ -84,6 +84,10 @@ def _start(config: pytest.Config, options: argparse.Namespace) -> None:
         from devarray.pytest_plugin._as_cupy import stand_in_for_cupy
 
         stand_in_for_cupy(config, patch)
+    if run.allocator:
+        from devarray.pytest_plugin._allocator import check_allocations
+
+        check_allocations(config)
 
 
 def _check_level(config: pytest.Config, options: argparse.Namespace) -> str | None:
