@@ -236,6 +236,16 @@ def test_arrays_may_be_made_dropped_and_closed_inside(size, level, stream):
     same(result.to_numpy(), host)
 
 
+@pytest.mark.needs_gpu(devices=2)
+def test_a_check_inside_leaves_it_valid_while_another_device_is_in_use(cuda_stream):
+    stream = cuda_stream
+    array, _ = (DeviceArray.zeros(4, "u1", device=device) for device in (0, 1))
+    with capture(stream):
+        set_to(array, 1, stream)
+        devarray.check()
+    assert array.to_numpy().tolist() == [1] * 4
+
+
 def test_the_replay_is_checked_like_any_other_work(cuda_stream):
     array = DeviceArray.zeros(4, "u1")
     with capture(cuda_stream):
