@@ -13,11 +13,14 @@ QUICKLY = ["--largest", "0.02", "--seconds", "0"]
 
 
 def test_every_operation_runs():
-    result = run_child(RUN, "--only", "^(?!process|typical test|allocate)", *QUICKLY)
+    result = run_child(RUN, "--only", "^(?!process|typical test among)", *QUICKLY)
     assert (result.returncode, result.stderr) == (0, "")
     assert re.search(rf"\| a whole small test, 4 KiB({TIME}){{3}} \|", result.stdout)
     assert re.search(rf"\| empty, 64 B({TIME}){{3}} \|.* writes poison", result.stdout)
     assert re.search(rf"\| arange, 4 KiB \|  \| {TIME} \|.* on the host", result.stdout)
+    strict, scratch = result.stdout.split("| default | strict |")[1].split("| plain pool |")
+    assert re.search(rf"\| typical test, 4 KiB({TIME}){{2}}", strict)
+    assert re.search(rf"\| allocate, fill and free, 4 KiB({TIME}){{2}} \| [\d.]+x", scratch)
 
 
 def test_a_row_is_printed_before_the_next_is_measured():

@@ -274,11 +274,11 @@ def captured_test(run, stream, side, steps):
 @pytest.mark.parametrize(
     ("steps", "report"),
     [
-        ("first wait", "wait"),
-        ("first allocate", "forbid"),
-        ("first fork second", "join"),
-        ("stray", "other stream"),
-        ("first stray", "other stream"),
+        ("first wait", "waited on the host"),
+        ("first allocate", "made a call that capture forbids"),
+        ("first fork second", "left a side stream unjoined"),
+        ("stray", "nothing was recorded, so the code did its work on some other stream"),
+        ("first stray", "some other stream\n.* changed before the replay"),
     ],
 )
 def test_capture_names_the_cause(run, steps, report, cuda_stream_factory):
