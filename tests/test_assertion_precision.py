@@ -116,6 +116,9 @@ def test_every_kind_of_number_in_a_list(dtype):
         (np.complex128([2**53]), [2**53 + 1]),
         (np.complex128([1 + 1e-300j]), 1),
         (np.array([(2**53, 1)], "f8,i1"), [(2**53 + 1, 1)]),
+        (np.array([(2**53, 1)], "f8,i1"), [(np.int64(2**53 + 1), 1)]),
+        (np.array([(2**64, 1)], "g,i1"), (2**64 + 1, 1)),
+        (np.array([([1, 1], 1)], "(2,)f4,i1"), [([1, 1 + Fraction(1, 2**30)], 1)]),
         (np.array([2**53 + 1], "m8[ns]"), np.array([2**53], "m8[ns]")),
     ],
 )

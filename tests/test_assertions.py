@@ -105,6 +105,8 @@ def test_records_are_compared_by_field(check):
     host["p"]["y"] = np.nan
     other = host.copy()
     check(upload(host), other)
+    check(upload(host), other.tolist())
+    check(upload(host[0, 0]), other[0, 0])
     other["v"][1, 0, 1, 2] += 1
     with pytest.raises(
         AssertionError, match=r"(?s)1 of 4 .*1 at \['v'\]\[1, 0, 1, 2\].*\n  \[1, 0\]"
