@@ -246,6 +246,14 @@ def test_a_check_inside_leaves_it_valid_while_another_device_is_in_use(cuda_stre
     assert array.to_numpy().tolist() == [1] * 4
 
 
+def test_a_close_inside_is_safe_on_a_stream_that_no_array_is_on(cuda_device):
+    with contextlib.closing(cuda_device.create_stream()) as stream:
+        result = DeviceArray.zeros(4, "u1")
+        with capture(stream), DeviceArray.full(4, 1, "u1") as source:
+            memcpy(result.data_ptr(), source.data_ptr(), 4, stream)
+        assert result.to_numpy().tolist() == [1] * 4
+
+
 def test_the_replay_is_checked_like_any_other_work(cuda_stream):
     array = DeviceArray.zeros(4, "u1")
     with capture(cuda_stream):
