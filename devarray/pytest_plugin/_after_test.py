@@ -40,9 +40,9 @@ class AfterTest:
         __tracebackhide__ = True
         _runner.attribute_to(item.nodeid)
         _runner.listen(self.unread.hear)
-        self.unread.under_unittest = hasattr(getattr(item, "cls", None), "addCleanup")
+        self.unread.test = item
         # A correct test must pass under `-W error` too, unless a filter names this very warning.
-        if all(rule[2] is not HoldTimeoutWarning for rule in warnings.filters):
+        if HoldTimeoutWarning not in [rule[2] for rule in warnings.filters]:
             warnings.simplefilter("always", HoldTimeoutWarning)
         try:
             return (yield)
@@ -73,10 +73,14 @@ class AfterTest:
             return (yield from self._checked(item, last=True, everything=nextitem is None))
         finally:
             _runner.attribute_to(None)
-            # cuda.core warns of each stream that it cannot destroy in a ruined context.
-            with warnings.catch_warnings(action="ignore") if self.run.ruined_by else nullcontext():
-                while self.run.streams:
-                    self.run.streams.pop().close()
+            if self.run.streams:
+                self._close_streams()
+
+    def _close_streams(self) -> None:
+        # cuda.core warns of each stream that it cannot destroy in a ruined context.
+        with warnings.catch_warnings(action="ignore") if self.run.ruined_by else nullcontext():
+            while self.run.streams:
+                self.run.streams.pop().close()
 
     def _checked(self, item: pytest.Item, *, last: bool, everything: bool) -> Wrapper:
         __tracebackhide__ = True
@@ -131,6 +135,11 @@ class AfterTest:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo) -> Wrapper:
         report: pytest.TestReport = yield
+        if self.problem or call.excinfo or call.when == "teardown":
+            self._amend(report, item, call)
+        return report
+
+    def _amend(self, report: pytest.TestReport, item: pytest.Item, call: pytest.CallInfo) -> None:
         problem, self.problem = self.problem, None
         # Not always the phase's own exception: pytest puts unittest's outcome in its place.
         shown = call.excinfo.value if call.excinfo else None
@@ -160,7 +169,6 @@ class AfterTest:
                 report.outcome, report.longrepr, call.excinfo = "passed", None, None
             elif (note := _faults.aftermath(guilty)) != str(shown):
                 _add_failure(report, note)
-        return report
 
     def pytest_runtest_logfinish(self) -> None:
         """Free the arrays of a test that raised, before the next needs the memory."""

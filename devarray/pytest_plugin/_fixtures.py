@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -28,17 +29,21 @@ _PROTOCOLS = ("array-interface", "dlpack-versioned", "dlpack-legacy")
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    run = config.stash[RUN]
+
+    # No method, because pytest takes a session-scoped one for a mistake.
+    @pytest.fixture(scope="session")
+    def cuda_device() -> "Device":
+        """The cuda.core.Device that is current at the start of each test that asks for it."""
+        require_gpu(run)
+        device = run.device = _runner.watch(None)
+        device.set_current()
+        return device
+
+    holder = types.ModuleType(f"{__name__}.device")
+    vars(holder).update(cuda_device=cuda_device)
+    config.pluginmanager.register(holder)
     config.pluginmanager.register(Fixtures(config))
-
-
-@pytest.fixture(scope="session")
-def cuda_device(request: pytest.FixtureRequest) -> "Device":
-    """The cuda.core.Device that is current at the start of each test that asks for it."""
-    run = request.config.stash[RUN]
-    require_gpu(run)
-    device = run.device = _runner.watch(None)
-    device.set_current()
-    return device
 
 
 def _choice(request: pytest.FixtureRequest, choices: tuple[str, ...]) -> str:

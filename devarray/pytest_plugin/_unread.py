@@ -3,6 +3,8 @@
 import threading
 import traceback
 
+import pytest
+
 from devarray import MemoryCheckError
 
 # A traceback starts at the frame that last caught its error. These packages catch on others'
@@ -15,7 +17,11 @@ class Unread:
     def __init__(self) -> None:
         self._raised: list[tuple[MemoryCheckError, str]] = []
         self._test_thread = threading.current_thread()
-        self.under_unittest = False
+        self.test: pytest.Item | None = None
+
+    @property
+    def under_unittest(self) -> bool:
+        return hasattr(getattr(self.test, "cls", None), "addCleanup")
 
     def hear(self, error: MemoryCheckError) -> None:
         thread = threading.current_thread()
