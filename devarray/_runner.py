@@ -58,6 +58,16 @@ def fatal_error() -> str | None:
     return next(filter(None, (heap.gpu.fatal_error() for heap in _heaps())), None)
 
 
+def is_imported() -> bool:
+    """Whether anything has asked for the core."""
+    return "devarray._cuda.driver" in sys.modules
+
+
+def is_watching() -> bool:
+    """Whether `collect` has a device to wait for."""
+    return bool(_heaps())
+
+
 def end_captures(*others: "Stream") -> None:
     """End the graph captures left open on `others`, and on any stream that devarray knows."""
     for heap in _heaps():

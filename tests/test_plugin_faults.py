@@ -274,3 +274,22 @@ def test_strict_checks_fault_and_recover(run_pytest):
         ("test_reads_past_a_librarys_buffer", "uint8[256]"),
     ]:
         assert f"{array}, allocated at test_inner.py:" in reports(result)[name]
+
+
+@pytest.mark.parametrize("uses_devarray", [True, False])
+def test_a_fault_before_devarray_has_used_the_gpu(pytester, uses_devarray):
+    pytester.makepyfile(f"""
+        import pytest
+        from cuda.core import Device
+        from devarray import simulator
+
+        @pytest.mark.parametrize("_", range(2))
+        def test_faults(_):
+            Device().set_current()
+            simulator.access(8, 4, Device().default_stream)
+        def test_innocent({"cuda_stream" * uses_devarray}): pass
+    """)
+    if uses_devarray:
+        pytester.runpytest_subprocess("-pxdist", "-n1").assert_outcomes(failed=2, passed=1)
+    else:
+        pytester.runpytest_subprocess().assert_outcomes(passed=3)

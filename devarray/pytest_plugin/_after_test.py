@@ -14,7 +14,7 @@ import pytest
 from devarray import MemoryCheckError, _runner
 from devarray._errors import CudaError, HoldTimeoutWarning
 from devarray.pytest_plugin import _faults, _summary, _xdist
-from devarray.pytest_plugin._gpu import Unmet
+from devarray.pytest_plugin._gpu import Unmet, needs_gpu
 from devarray.pytest_plugin._run import RUN, forget_attributes
 from devarray.pytest_plugin._unread import Unread, chain
 
@@ -34,6 +34,10 @@ class AfterTest:
         self.ruined_now = False  # and that problem is the ruin of the context
         self.unsuccessful: tuple[str, object] | None = None  # the test, and its `self`
         self.fallbacks = _runner.strict_fallbacks()
+        self.suite_uses_devarray = False  # if not, its tests are none of our business
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.suite_uses_devarray = _runner.is_imported() or any(map(needs_gpu, session.items))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Wrapper:
@@ -118,19 +122,25 @@ class AfterTest:
     def _collect(
         self, item: pytest.Item, outcome: BaseException | None, last: bool, everything: bool
     ) -> Exception | None:
+        if not _runner.is_watching():
+            fatal = _faults.in_current_context() if self.suite_uses_devarray else None
+            return self._ruin(item, fatal) if fatal else None
         try:
             if last or outcome is not None:  # a fixture may mean to end its own at teardown
                 _end_captures(outcome)
             return _runner.collect(everything=everything)
         except Exception as error:
-            if not (fatal := _runner.fatal_error()):
-                error.add_note("Raised when devarray waited for the GPU after this test.")
-                return error
+            if fatal := _runner.fatal_error():
+                return self._ruin(item, fatal)
+            error.add_note("Raised when devarray waited for the GPU after this test.")
+            return error
+
+    def _ruin(self, item: pytest.Item, error: str) -> CudaError:
         self.run.ruined_by, self.ruined_now = item.nodeid, True
         _xdist.retire_worker(item.session)
         if hasattr(item, "execution_count"):  # pytest-rerunfailures: no attempt can pass now
             item.add_marker(pytest.mark.flaky(reruns=0, condition=False), append=False)
-        return CudaError(_faults.explain(fatal, item))
+        return CudaError(_faults.explain(error, item))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo) -> Wrapper:
@@ -144,14 +154,15 @@ class AfterTest:
         # Not always the phase's own exception: pytest puts unittest's outcome in its place.
         shown = call.excinfo.value if call.excinfo else None
         if shown is not None:
-            self.unsuccessful = item.nodeid, getattr(item, "instance", None)
+            # After teardown, pytest would make a new instance.
+            instance = None if call.when == "teardown" else getattr(item, "instance", None)
+            self.unsuccessful = self.unsuccessful or (item.nodeid, instance)
             self.unread.forget(shown)
             if self.unread.under_unittest and not self.run.ruined_by:  # the phase did not raise
                 _end_captures(shown)
         if report.skipped:  # in an `except` or `finally` clause, perhaps
-            problem = _joined(
-                problem, [str(e) for e in chain(shown) if type(e) is MemoryCheckError]
-            )
+            hidden = [str(error) for error in chain(shown) if type(error) is MemoryCheckError]
+            problem = _joined(problem, hidden)
         if call.when == "teardown":
             problem = _joined(problem, self.unread.take(last=True))
             before, self.fallbacks = self.fallbacks, _runner.strict_fallbacks()
@@ -193,14 +204,9 @@ def _end_captures(outcome: BaseException | None) -> None:
 
         frames = [frame for frame, _ in traceback.walk_tb(outcome.__traceback__)]
         values = [value for frame in frames for value in frame.f_locals.values()]
-        _runner.end_captures(
-            *(value for value in values if type(value) is Stream),
-            *(
-                value.stream
-                for value in values
-                if type(value) is GraphBuilder and not value.is_closed
-            ),
-        )
+        streams = [value for value in values if type(value) is Stream]
+        builders = [value for value in values if type(value) is GraphBuilder]
+        _runner.end_captures(*streams, *(each.stream for each in builders if not each.is_closed))
 
 
 def _text(problem: Exception) -> str:

@@ -1,12 +1,14 @@
-"""Explain a CUDA error that has ruined the context."""
+"""Find and explain a CUDA error that has ruined the context."""
 
+import functools
 import sys
 import textwrap
 
 import pytest
 
 from devarray import _runner
-from devarray._cuda.system import quote_command
+from devarray._cuda.system import driver_is_installed, quote_command
+from devarray._errors import CudaError
 from devarray.pytest_plugin._run import RUN
 
 _MOST_ARRAYS = 20
@@ -24,6 +26,23 @@ _CAUSES = {
     "INVALID_ADDRESS_SPACE": "used an address in the wrong memory space for its instruction",
     "INVALID_PC": "jumped outside its code",
 }
+
+
+def in_current_context() -> str | None:
+    """Wait for a context that only other libraries have used, and name its fatal error, if any."""
+    cu = sys.modules.get("cuda.bindings.driver")
+    if cu is None or not _has_driver() or not int(cu.cuCtxGetCurrent()[1] or 0):
+        return None
+    (status,) = cu.cuCtxSynchronize()
+    return status.name if status.name.removeprefix("CUDA_ERROR_") in _CAUSES else None
+
+
+@functools.cache
+def _has_driver() -> bool:
+    try:
+        return driver_is_installed()
+    except CudaError:  # the tests that need it say so
+        return False
 
 
 def explain(error: str, item: pytest.Item) -> str:

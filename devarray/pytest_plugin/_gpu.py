@@ -26,6 +26,14 @@ class Unmet(pytest.skip.Exception):  # type: ignore[name-defined,misc]
     """A skip that belongs at the test's own line."""
 
 
+def needs_gpu(item: pytest.Item) -> bool:
+    return _has_fixture(item) or item.get_closest_marker("needs_gpu") is not None
+
+
+def _has_fixture(item: pytest.Item) -> bool:
+    return "cuda_device" in getattr(item, "fixturenames", ())
+
+
 def require_gpu(run: Run) -> int:
     """The number of devices. Only an absent GPU skips; a broken install raises."""
     __tracebackhide__ = True
@@ -56,7 +64,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     run = item.config.stash[RUN]
     for mark in item.iter_markers("needs_gpu"):
         _check_mark(mark, run)
-    if "cuda_device" in getattr(item, "fixturenames", ()):
+    if _has_fixture(item):
         if run.ruined_by:
             require_gpu(run)
         if run.device:
