@@ -178,21 +178,15 @@ def test_maxfail_and_crashes_work_as_ever(run_pytest):
     assert verdicts(run_pytest(FAULT + source, "-rA", "-pxdist", "-n1", "-x")) == [failed[1]]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="os.kill cannot probe a process there")
 def test_the_ruined_process_ends_so_that_its_memory_is_free(run_pytest):
     source = """
-        import pathlib
+        import atexit, pathlib, time
+        ended = pathlib.Path("ended").resolve()
         def test_faults(cuda_stream):
-            pathlib.Path("pid").write_text(str(os.getpid()))
+            atexit.register(ended.touch)
             fault()
         def test_next():
-            import subprocess, time
-            command = ["ps", "-o", "state=", "-p", pathlib.Path("pid").read_text()]
-            for _ in range(600):
-                if subprocess.run(command, capture_output=True).stdout.strip() in (b"", b"Z"):
-                    return
-                time.sleep(0.05)
-            assert False
+            assert any(ended.exists() or time.sleep(0.05) for _ in range(600))
     """
     run_pytest(FAULT + source, "-pxdist", "-n1").assert_outcomes(failed=1, passed=1)
 
