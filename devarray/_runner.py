@@ -3,9 +3,10 @@
 Importing this loads neither NumPy nor CUDA, and nor does any function that needs no device.
 """
 
+import gc
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from devarray import _settings
 from devarray._errors import CaptureError, CudaError, MemoryCheckError
@@ -98,11 +99,18 @@ def survivors(test: str) -> dict[int, str]:
     }
 
 
-def is_allocation(obj: object) -> bool:
-    """Whether `obj` is the record of an allocation, beyond which lies the whole heap."""
+def kept_by(obj: Any) -> list[object]:
+    """Like `gc.get_referents`, but a buffer leads to its record, and no record to the heap."""
+    from cuda.core import Buffer
+
+    from devarray._memory import resource
     from devarray._memory.block import Block
 
-    return isinstance(obj, Block)
+    if isinstance(obj, Block):
+        return []
+    if isinstance(obj, Buffer):
+        return [resource.holder_at(int(obj.handle or 0))]
+    return gc.get_referents(obj)
 
 
 def release_memory() -> None:

@@ -129,3 +129,19 @@ def test_an_interrupted_teardown_loses_no_report(run_pytest):
         def test_it(array): pass
     """
     run_pytest(source, "--devarray-leaks").assert_outcomes(passed=1)
+
+
+def test_a_wider_fixture_owns_the_buffers_that_it_keeps_and_no_others(run_pytest):
+    source = """
+        cache = []
+        @pytest.fixture(scope="session")
+        def resource(cuda_device): return devarray.CheckedMemoryResource()
+        @pytest.fixture(scope="session")
+        def workspace(): return []
+
+        def test_keeps(resource, workspace):
+            workspace.extend(resource.allocate(size) for size in (0, 7, 8))
+            workspace[1].close()
+        def test_leaks(resource, workspace): cache.append(resource.allocate(9))
+    """
+    assert outcomes(run_pytest(source, "--devarray-leaks", "-rfE")) == {"test_leaks": ["FAILED"]}

@@ -18,6 +18,10 @@ from devarray._patterns import UNTYPED_POISON
 _holders: dict[int, Holder] = {}
 
 
+def holder_at(address: int) -> Holder | None:
+    return _holders.get(address)
+
+
 class CheckedMemoryResource(MemoryResource):  # type: ignore[misc]
     """A cuda.core memory resource whose buffers have poison, guards and every other check.
 
@@ -41,6 +45,7 @@ class CheckedMemoryResource(MemoryResource):  # type: ignore[misc]
         block = heap.allocate(holder, own, layout, values, None, False, Alignment.FULL).block
         heap.expose(block)
         if size:
+            holder.block = block
             _holders[block.address] = holder
         return Buffer.from_handle(block.address, size, mr=self, stream=own.stream)
 

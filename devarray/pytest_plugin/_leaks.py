@@ -114,6 +114,6 @@ def _reachable(pending: list[object]) -> dict[int, object]:
             seen[id(value)] = value
             if isinstance(value, types.FunctionType):
                 pending += value.__closure__ or ()  # and not its globals
-            elif not _runner.is_allocation(value):
-                pending += gc.get_referents(value)
+            else:
+                pending += _runner.kept_by(value)
     return seen
