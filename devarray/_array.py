@@ -1,5 +1,6 @@
 """DeviceArray: a lease on memory, an address in it, and a layout."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn, Self, SupportsIndex, TypeVar
 
@@ -9,8 +10,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from devarray import _layout, _values, _views
 from devarray._cuda.devices import DeviceLike
+from devarray._cuda.driver import DURING_CAPTURE
 from devarray._cuda.pointers import CPU, CUDA
 from devarray._cuda.streams import StreamLike, StreamRef, stream_for
+from devarray._errors import CaptureError
 from devarray._exchange import array_interface, dlpack, foreign
 from devarray._layout import Layout, address_of, dense, parse_dtype, parse_shape
 from devarray._memory.block import Block, Lease
@@ -42,9 +45,10 @@ class DeviceArray:
     """An array in CUDA memory. It moves data and hands out pointers; NumPy does the arithmetic."""
 
     __module__ = "devarray"
-    __slots__ = ("_lease", "_address", "_layout", "_readonly", "_base", "__weakref__")
+    __slots__ = ("_block", "_lease", "_address", "_layout", "_readonly", "_base", "__weakref__")
 
-    _lease: Lease | None
+    _block: Block | None  # None once closed
+    _lease: Lease | Block
     _address: int
     _layout: Layout
     _readonly: bool
@@ -56,10 +60,9 @@ class DeviceArray:
             "make a DeviceArray with DeviceArray.from_numpy(), empty(), zeros() or full()"
         )
 
-    def _bind(self, lease: Lease, readonly: bool = False, owns: bool = True) -> Self:
+    def _bind(self, block: Block, readonly: bool = False, owns: bool = True) -> Self:
         """Become the array of a whole block."""
-        block = lease.block
-        self._lease = lease
+        self._block = self._lease = block
         self._address = block.address
         self._layout = block.layout
         self._readonly = readonly
@@ -82,8 +85,8 @@ class DeviceArray:
         host = array if type(array) is np.ndarray else _values.host_array(array, "from_numpy")
         layout = dense(host.shape, host.dtype, "F" if host.flags.fnc else "C")
         self, ref = _new(cls), stream_for(stream, device)
-        lease = heaps[ref.gpu].allocate(self, ref, layout, host, memory_resource, readonly)
-        return self._bind(lease, bool(readonly))
+        block = heaps[ref.gpu].allocate(self, ref, layout, host, memory_resource, readonly)
+        return self._bind(block, bool(readonly))
 
     @classmethod
     def empty(
@@ -147,9 +150,11 @@ class DeviceArray:
                 f"{type(obj).__name__} has no __cuda_array_interface__; "
                 "use from_dlpack(), or from_numpy() for host data"
             ) from error
-        # A view, so that the memory survives obj.close().
-        producer = obj._view(0, obj._layout) if isinstance(obj, DeviceArray) else obj
-        return cls._borrow(array_interface.parse(interface), producer, stream)
+        memory = array_interface.parse(interface)
+        if not (isinstance(obj, DeviceArray) and memory.address):
+            return cls._borrow(memory, obj, stream)
+        with obj._view(0, obj._layout)._temporary() as view:  # the memory must survive obj.close()
+            return cls._borrow(memory, view, stream)
 
     @classmethod
     def from_dlpack(cls, obj: object, *, stream: StreamLike | None = None) -> Self:
@@ -178,8 +183,8 @@ class DeviceArray:
                 start, end = lender.address + own.low, lender.address + own.high
             foreign.require_within(memory, start, end, bool(lender), error)
         loan, kind = Loan(producer, lender), stated_kind or kind
-        lease = heap.borrow(self, ref, layout, address, kind, loan, end - start, pending)
-        return self._bind(lease, readonly, False)
+        block = heap.borrow(self, ref, layout, address, kind, loan, (start, end), pending)
+        return self._bind(block, readonly, False)
 
     # Moving
 
@@ -188,7 +193,7 @@ class DeviceArray:
     ) -> np.ndarray:
         """Wait for `stream`, by default the whole device, then check the array and copy it."""
         __tracebackhide__ = True
-        block, layout = (self._lease or self._open()).block, self._layout
+        block, layout = self._block or self._open(), self._layout
         if out is None:
             host = np.empty(layout.shape, layout.dtype, layout.order)
         else:
@@ -218,35 +223,38 @@ class DeviceArray:
 
     def copy(self) -> Self:
         """A writable array with its own memory, of the same kind and on the same stream."""
-        block = self._open().block
+        block = self._open()
         return self._copy(self._layout.order, block.stream, block.placement.resource)
 
     def _copy(self, order: str, ref: StreamRef, resource: MemoryResource | None) -> Self:
-        block, duplicate = self._open().block, _new(type(self))
+        block, duplicate = self._open(), _new(type(self))
         layout = dense(self._layout.shape, self._layout.dtype, order)
         source = block, self._address, self._layout
         return duplicate._bind(block.heap.copy(duplicate, ref, layout, resource, source))
 
     def __setitem__(self, key: object, value: object) -> None:
         self._writable()
-        target = DeviceArray.__getitem__(self, key)
+        with DeviceArray.__getitem__(self, key)._temporary() as target:
+            target._assign(value)
+
+    def _assign(self, value: object) -> None:
         if (source := as_device_array(value)) is not None:
-            _values.require_match(source, target._layout, "assignment")
-            here, there = (array._open().block.heap.gpu.ordinal for array in (self, source))
+            _values.require_match(source, self._layout, "assignment")
+            here, there = self._open().heap.gpu.ordinal, source._open().heap.gpu.ordinal
             if here != there:
                 raise ValueError(
                     f"assignment: the source is on device {there} but the array is on device "
                     f"{here}; assign source.to_numpy()"
                 )
-            target._write(source)
-        elif _values.is_scalar(value, target.dtype):
-            target.fill(value)
+            self._write(source)
+        elif _values.is_scalar(value, self.dtype):
+            DeviceArray.fill(self, value)
         else:
-            target._write(_values.source_for(value, target._layout, "assignment"))
+            self._write(_values.source_for(value, self._layout, "assignment"))
 
     def _write(self, source: "np.ndarray | DeviceArray", stream: StreamLike | None = None) -> None:
         """Store a source of the right shape and, but for byte order and padding, dtype."""
-        block, layout = self._writable().block, self._layout
+        block, layout = self._writable(), self._layout
         by_field = layout.is_record and shares_padding(block, layout.dtype)
         if isinstance(source, DeviceArray):
             if not by_field and source.dtype == layout.dtype:
@@ -265,9 +273,19 @@ class DeviceArray:
 
     def close(self) -> None:
         """Give the memory up. Views and capsules keep it alive; any other use is then a fault."""
-        if (lease := self._lease) is not None:
-            self._lease, self._base = None, self._base is True
-            lease.block.heap.close(lease)
+        if (block := self._block) is not None:
+            self._block, self._base = None, self._base is True
+            block.heap.close(block, self._lease)
+
+    @contextlib.contextmanager
+    def _temporary(self) -> Iterator[Self]:
+        """For a view of our own, which must not hold the memory from a kept traceback."""
+        try:
+            yield self
+        except BaseException:
+            self._open().heap.end(self._lease)
+            self._block, self._base = None, False
+            raise
 
     def __enter__(self) -> Self:
         self._open()
@@ -276,21 +294,21 @@ class DeviceArray:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open(self) -> Lease:
-        if (lease := self._lease) is None:
+    def _open(self) -> Block:
+        if (block := self._block) is None:
             raise ValueError(f"the array {self._layout} is closed; use it before close()")
-        return lease
+        return block
 
-    def _writable(self) -> Lease:
-        lease = self._open()
+    def _writable(self) -> Block:
+        block = self._block or self._open()
         if self._readonly:
             raise ValueError(f"the array {self._layout} is read-only; write to a .copy() of it")
-        return lease
+        return block
 
     @property
     def closed(self) -> bool:
         """Whether `close()` has been called."""
-        return self._lease is None
+        return self._block is None
 
     @property
     def owns_data(self) -> bool:
@@ -362,12 +380,12 @@ class DeviceArray:
     @property
     def device(self) -> Device:
         """The cuda.core.Device that the array is on."""
-        return Device(self._open().block.heap.gpu.ordinal)
+        return Device(self._open().heap.gpu.ordinal)
 
     @property
     def stream(self) -> Stream:
         """The cuda.core.Stream that consumers must order their work with."""
-        return self._open().block.stream.public()
+        return self._open().stream.public()
 
     def __len__(self) -> int:
         if not self.shape:
@@ -377,9 +395,8 @@ class DeviceArray:
     def __repr__(self) -> str:
         if not hasattr(self, "_base"):  # pytest prints `self` when a constructor raises
             return "<DeviceArray, not initialised>"
-        if (lease := self._lease) is None:
+        if (block := self._block) is None:
             return f"<DeviceArray {self._layout}, closed>"
-        block = lease.block
         notes = [
             f"on device {block.heap.gpu.ordinal} at {self._address:#x}",
             f"stream {block.stream.handle:#x}",
@@ -393,7 +410,8 @@ class DeviceArray:
     # Viewing
 
     def _view(self, offset: int, layout: Layout, cls: type[Self] | None = None) -> Self:
-        block, view = self._open().block, _new(cls or type(self))
+        block, view = self._open(), _new(cls or type(self))
+        view._block = block
         view._lease = block.heap.claim(view, block)
         view._address = self._address + offset
         view._layout = layout
@@ -441,14 +459,14 @@ class DeviceArray:
 
     def data_ptr(self) -> int:
         """The address of the first element, 0 if there is none. All our work on it has ended."""
-        block = (self._lease or self._open()).block
-        if block not in block.heap.exposed:
+        block = self._block or self._open()
+        if block.seen != block.heap.round:
             block.heap.expose(block)
         return self._address if self._layout.nbytes else 0
 
     def _export_stream(self) -> int:
         """The handle, never 0, of the stream that a consumer must wait for."""
-        return (self._lease or self._open()).block.stream.handle
+        return (self._block or self._open()).stream.handle
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -457,7 +475,7 @@ class DeviceArray:
         )
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        block = (self._lease or self._open()).block
+        block = self._block or self._open()
         kind = block.placement.kind
         return kind, block.heap.gpu.ordinal if kind == CUDA else 0
 
@@ -478,10 +496,11 @@ class DeviceArray:
             layout = dense(host.shape, host.dtype, self._layout.order)
             return dlpack.export(layout, address_of(host), device, versioned, False, True, host)[0]
         source = DeviceArray.copy(self) if copy else self
-        block = source._open().block
+        block = source._open()
         heap = block.heap
-        if own[0] != CUDA and stream is None and heap.may_be_in_use(block):
-            heap.wait_unless_capturing()  # the consumer may be the host
+        host_may_read = own[0] != CUDA and stream is None and heap.may_be_in_use(block)
+        if host_may_read and not heap.wait_unless_capturing(block):
+            raise CaptureError(DURING_CAPTURE)
         address, producer = source.data_ptr(), self._export_stream()
         if consumer is not None and consumer != producer:
             heap.order(producer, consumer)
@@ -489,7 +508,8 @@ class DeviceArray:
         capsule, carrier = dlpack.export(
             source._layout, address, device, versioned, source._readonly, bool(copy)
         )
-        heap.claim(carrier, block)
+        if address:
+            heap.claim(carrier, block)
         return capsule
 
     # Refusing
@@ -520,8 +540,8 @@ def upload_as(
 ) -> DeviceArray:
     """A new array of any layout whose elements lie in evenly spaced runs."""
     array = _new(DeviceArray)
-    lease = heaps[ref.gpu].allocate(array, ref, layout, host, resource, readonly, alignment)
-    return array._bind(lease, readonly)
+    block = heaps[ref.gpu].allocate(array, ref, layout, host, resource, readonly, alignment)
+    return array._bind(block, readonly)
 
 
 def shares_padding(block: Block, dtype: np.dtype) -> bool:
@@ -531,7 +551,7 @@ def shares_padding(block: Block, dtype: np.dtype) -> bool:
 
 def came_from_empty(array: DeviceArray) -> bool:
     """Whether its memory came from `empty`, and devarray has not written to it since."""
-    return array._open().block.from_empty
+    return array._open().from_empty
 
 
 def as_device_array(value: Any, cls: type[Array] = DeviceArray) -> Array | None:  # type: ignore[assignment]

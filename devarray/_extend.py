@@ -117,7 +117,7 @@ class Allocation(NamedTuple):
 
 def ordinal_of(a: DeviceArray) -> int:
     """The number of the array's device."""
-    return a._open().block.heap.gpu.ordinal
+    return a._open().heap.gpu.ordinal
 
 
 def address_of(a: DeviceArray) -> int:
@@ -129,7 +129,7 @@ def address_of(a: DeviceArray) -> int:
 def allocation_of(a: DeviceArray) -> Allocation:
     """The memory that `a` lies in."""
     claim = Holder()
-    claim.block = block = a._open().block
+    claim.block = block = a._open()
     block.heap.claim(claim, block)
     if isinstance(block.home, Loan):
         source = block.home.producer
@@ -159,7 +159,7 @@ def write(a: DeviceArray, source: np.ndarray | DeviceArray) -> None:
 def read_elements(a: DeviceArray, byte_offsets: np.ndarray) -> np.ndarray:
     """Download only the elements at these 1-d int64 offsets from the first."""
     __tracebackhide__ = True
-    block = a._open().block
+    block = a._open()
     if 0 < a.itemsize <= LARGEST_ELEMENT and len(byte_offsets):
         return block.heap.read_elements(block, a._address + byte_offsets, a.dtype)
     values = np.empty(len(byte_offsets), a.dtype)
@@ -170,7 +170,7 @@ def read_elements(a: DeviceArray, byte_offsets: np.ndarray) -> np.ndarray:
 
 def write_elements(a: DeviceArray, byte_offsets: np.ndarray, values: np.ndarray) -> None:
     """Write only the elements at these 1-d int64 offsets from the first. Later ones win."""
-    block = a._writable().block
+    block = a._writable()
     if shares_padding(block, a.dtype):
         for name in a.dtype.names or ():
             field = a.dtype[name]
@@ -202,7 +202,7 @@ def activate(ordinal: int) -> None:
 def in_context() -> Iterator[None]:
     """Make the current device's context current, for driver and cuda.core calls."""
     gpu = gpu_for(None)
-    with gpu.scope(relaxed=False) as previous, gpu.stream_scope(previous):
+    with gpu.current() as previous, gpu.stream_scope(previous):
         yield
 
 

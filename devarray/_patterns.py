@@ -42,7 +42,7 @@ def _each_number(
     rows: np.ndarray, dtype: np.dtype, mark: Callable[[np.ndarray, np.dtype], None]
 ) -> None:
     """Call `mark` on the bytes of each number within `rows`, whose last axis is one element."""
-    if dtype.kind == "c":
+    if dtype.kind == "c" and dtype.isbuiltin != 2:  # ml_dtypes' do not say what their parts are
         dtype = np.dtype((np.zeros((), dtype).real.dtype, 2))
     if dtype.itemsize == 0:
         return
@@ -61,7 +61,7 @@ def _mark_poison(rows: np.ndarray, dtype: np.dtype) -> None:
         rows[...] = np.array(["\ufffd" * (dtype.itemsize // 4)], dtype).view(np.uint8)
     elif dtype == np.int8:
         rows[...] = _INT8_POISON
-    elif is_float(dtype):
+    elif is_float(dtype) and dtype.kind != "c":
         nan = _bits(np.nan, dtype)
         rows |= nan
         if not np.isnan(rows.copy().view(dtype)).all():  # some float8 types have only one NaN
@@ -69,7 +69,7 @@ def _mark_poison(rows: np.ndarray, dtype: np.dtype) -> None:
 
 
 def _mark_guard(rows: np.ndarray, dtype: np.dtype) -> None:
-    if is_float(dtype) and dtype.itemsize > 1:
+    if is_float(dtype) and dtype.itemsize > 1 and dtype.kind != "c":
         # A signalling NaN, because arithmetic gives a quiet one back with the same bits.
         infinity = _bits(np.inf, dtype)
         rows &= ~(_bits(-0.0, dtype) | _bits(np.nan, dtype))
@@ -93,22 +93,43 @@ def is_poison(array: np.ndarray) -> np.ndarray:
 def tile(pattern: bytes, phase: int, size: int) -> bytes:
     """`size` bytes of the endless repetition of `pattern`, from byte `phase` on."""
     phase %= len(pattern)
+    if phase + size <= len(pattern):
+        return pattern[phase : phase + size]
     return (pattern * -(-(phase + size) // len(pattern)))[phase : phase + size]
 
 
 @functools.lru_cache(64)
-def guard_run(dtype: np.dtype) -> tuple[bytes, int, int]:
+def _guard_run(dtype: np.dtype) -> tuple[bytes, int, int]:
     """(run, period, step): bytes that repeat every `period`, from which all guards are cut.
 
     The elements of a period are distinct. Each array cuts `step`, two elements, further on than
     the last, so the elements next to one array match none next to its neighbours.
     """
     if dtype.kind in "SUV" and dtype.names is None and not is_float(dtype):
-        return guard_run(np.dtype(np.uint32))  # strings of every length share one run
+        return _guard_run(np.dtype(np.uint32))  # strings of every length share one run
     if not 0 < dtype.itemsize <= 1024:
-        return guard_run(np.dtype(np.float32))
+        return _guard_run(np.dtype(np.float32))
     size, base = dtype.itemsize, len(_GUARD_BYTES)
     index = np.arange(base * 13 if size > 1 else base)[:, None]
     rows = _GUARD_BYTES[(index + np.arange(size) * (7 + index // base)) % base]
     _each_number(rows, dtype, _mark_guard)
     return rows.tobytes() * (3 + WIDEST_GUARD // rows.size), rows.size, 2 * size
+
+
+def cut_guards(dtype: np.dtype, serial: int, front: int, back: int) -> tuple[bytes, bytes]:
+    """Guards of these sizes for the array with this serial number."""
+    run, period, step = _guard_run(dtype)
+    cut = serial * step
+    return tile(run, (cut - front) % period, front), tile(run, cut % period, back)
+
+
+def guard_cycle(dtype: np.dtype, serial: int) -> bytes:
+    """A pattern for that array's gaps."""
+    return cut_guards(dtype, serial, 0, _guard_run(dtype)[1])[1]
+
+
+@functools.lru_cache(64)
+def guard_pairs(dtype: np.dtype) -> list[tuple[bytes, bytes]]:
+    """All the guards of the usual size."""
+    _, period, step = _guard_run(dtype)
+    return [cut_guards(dtype, serial, GUARD, GUARD) for serial in range(2 * period // step)]

@@ -70,9 +70,13 @@ def is_watching() -> bool:
 
 
 def end_captures(*others: "Stream") -> None:
-    """End the graph captures left open on `others`, and on any stream that devarray knows."""
+    """End the graph captures left open on `others`, and on the streams that devarray made."""
     for heap in _heaps():
-        heap.end_captures([int(stream.handle) for stream in others if not stream.is_closed])
+        from devarray._cuda import streams
+
+        handles = [int(stream.handle) for stream in others if not stream.is_closed]
+        with heap.gpu.scope():
+            streams.end_captures({*handles, *streams.visible_handles()})
 
 
 def has_open_capture() -> bool:

@@ -126,6 +126,9 @@ def _fits(value: Any, stored: Any) -> bool:
     if is_float(stored.dtype) and not isinstance(value, numbers.Integral):
         same_class = (test(value) == test(complex(stored)) for test in (cmath.isnan, cmath.isinf))
         return all(same_class) and (kind == "c" or not value.imag) and bool(stored) == bool(value)
+    if isinstance(value, numbers.Integral) and is_float(stored.dtype):  # == would round it first
+        real = stored.real if kind == "c" else stored
+        return bool(np.isfinite(real)) and int(real if kind in "fc" else float(real)) == int(value)
     if isinstance(stored, np.bytes_ | np.void):
         raw = value.encode() if isinstance(value, str) else value
         return isinstance(raw, bytes) and raw.rstrip(b"\0") == stored.tobytes().rstrip(b"\0")

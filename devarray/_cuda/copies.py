@@ -37,23 +37,13 @@ def copy_now(gpu: Gpu, to: int, source: int, size: int) -> None:
         ok(queued if queued[0] else waited)
 
 
-def fetch(gpu: Gpu, address: int, size: int) -> Pinned:
-    """Download up to LARGE_BUFFER bytes. Give the buffer back to `gpu.staging`."""
-    buffer = gpu.staging.take(size)
-    try:
-        copy_now(gpu, buffer.address, address, size)
-    except BaseException:
-        gpu.staging.give(buffer)
-        raise
-    return buffer
-
-
 def gather(
     gpu: Gpu, ranges: Sequence[Range], meanwhile: Callable[[], object] | None = None
-) -> Iterator[memoryview]:
+) -> Iterator[tuple[Pinned, int]]:
     """Download each range, of up to SMALL_BUFFER bytes, with as few waits as fit.
 
-    Each result is valid until the next is asked for. `meanwhile` runs before each wait.
+    Each result, a buffer and an offset, is valid until the next is asked for.
+    `meanwhile` runs before each wait.
     """
     buffer = gpu.staging.take(SMALL_BUFFER)
     try:
@@ -66,8 +56,8 @@ def gather(
             finally:
                 waited = cu.cuStreamSynchronize(gpu.stream)
             ok(waited)
-            for _, size, at in batch:
-                yield buffer.view[at : at + size]
+            for _, _, at in batch:
+                yield buffer, at
     finally:
         gpu.staging.give(buffer)
 
@@ -141,9 +131,12 @@ def download(gpu: Gpu, address: int, layout: Layout, host: np.ndarray, held: boo
     """Read into `host`, which has the layout's shape and dtype."""
     size, span = layout.nbytes, layout.high - layout.low
     if fits_one_fetch(span, size):
-        buffer = fetch(gpu, address + layout.low, span)
-        opaque(host)[...] = layout.over(buffer.view, -layout.low)
-        gpu.staging.give(buffer)
+        buffer = gpu.staging.take(span)
+        try:
+            copy_now(gpu, buffer.address, address + layout.low, span)
+            opaque(host)[...] = layout.over(buffer.view, -layout.low)
+        finally:
+            gpu.staging.give(buffer)
     elif _DIRECT_DOWNLOAD < size < pieces.WORTH_THREADS and not held and _lie_alike(layout, host):
         copy_now(gpu, address_of(host), address, size)
     else:

@@ -14,7 +14,6 @@ from devarray._cuda.staging import Outbox, Staging
 DeviceLike: TypeAlias = Device | int | None
 
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-_UNCHANGED = contextlib.nullcontext()
 
 
 class Scope:
@@ -48,16 +47,23 @@ class Gpu:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.context = int(ok(cu.cuDevicePrimaryCtxRetain(ordinal)))
+        self._unchanged = contextlib.nullcontext(self.context)
         self.memory: int = ok(cu.cuDeviceTotalMem(ordinal))
         with self.scope():
             self.stream = ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
             self.outbox = Outbox(self.stream)
         self.staging = Staging()
 
-    def scope(self, relaxed: bool = True) -> Scope:
-        """For our own work. It need not be `relaxed` after a wait for the whole device."""
+    def scope(self) -> Scope:
+        """For our own work."""
         # A thread with no context is on device 0 already, and its next CUDA call needs one.
-        return Scope(self.context, not self.ordinal, relaxed)
+        return Scope(self.context, not self.ordinal)
+
+    def current(self) -> contextlib.AbstractContextManager[int]:
+        """A quicker `scope`, for calls that no capture minds, or that follow a device-wide wait."""
+        if int(cu.cuCtxGetCurrent()[1] or 0) == self.context:
+            return self._unchanged
+        return Scope(self.context, not self.ordinal, relaxed=False)
 
     def context_for(self, caller: int) -> int:
         """The context whose default streams a caller means: its own, if that is on this device."""
@@ -69,7 +75,7 @@ class Gpu:
     def stream_scope(self, caller: int) -> contextlib.AbstractContextManager:
         """Within `scope`, whose value is `caller`: for calls on that caller's streams."""
         context = self.context_for(caller)
-        return _UNCHANGED if context == self.context else Scope(context, relaxed=False)
+        return self._unchanged if context == self.context else Scope(context, relaxed=False)
 
     def fatal_error(self) -> str | None:
         """The name of the error that has ruined the context, if one has."""

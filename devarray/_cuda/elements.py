@@ -32,8 +32,8 @@ def read(gpu: Gpu, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
     values = np.empty(len(addresses), raw)
     firsts, ranges = _runs(addresses, dtype.itemsize, _NEAR)
     ends = [*firsts[1:], len(addresses)]
-    for image, first, end in zip(copies.gather(gpu, ranges), firsts, ends, strict=True):
-        at_each_byte = np.ndarray(len(image) - raw.itemsize + 1, raw, image, 0, (1,))
+    for (buffer, at), first, end in zip(copies.gather(gpu, ranges), firsts, ends, strict=True):
+        at_each_byte = np.ndarray(buffer.size - at - raw.itemsize + 1, raw, buffer.view, at, (1,))
         values[first:end] = at_each_byte[addresses[first:end] - addresses[first]]
     return values[positions].view(dtype)
 

@@ -1,10 +1,11 @@
 """Record a stream's work into a graph, and replay it."""
 
 from cuda.bindings import driver as cu
+from cuda.core import Stream
 
 from devarray._cuda.devices import Scope
 from devarray._cuda.driver import ok
-from devarray._cuda.streams import StreamRef, capture_of, context_of
+from devarray._cuda.streams import StreamRef, capture_of, context_of, make_visible
 
 _GLOBAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 
@@ -23,11 +24,11 @@ class Recording:
         with stream.gpu.scope() as previous, stream.gpu.stream_scope(previous):
             self._context = context_of(stream.handle)
             ok(cu.cuStreamBeginCapture(stream.handle, _GLOBAL))
-        stream.users += 1
+        self._visible = make_visible(Stream.from_handle(stream.handle))
 
     def end(self) -> str | None:
         """The name of the driver's error, if the capture failed."""
-        self._stream.users -= 1
+        self._visible.close()
         with Scope(self._context):
             status, graph = cu.cuStreamEndCapture(self._stream.handle)
         self._graph = None if status else graph

@@ -27,7 +27,9 @@ class Pages:
     """One device's physical memory. Every method needs the device current, and none waits."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self._access = [read_write(gpu.ordinal)]
+        others = set(range(ok(cu.cuDeviceGetCount()))) - {gpu.ordinal}
+        peers = [other for other in others if ok(cu.cuDeviceCanAccessPeer(other, gpu.ordinal))]
+        self._access = [read_write(ordinal) for ordinal in (gpu.ordinal, *peers)]
         self._properties = properties = cu.CUmemAllocationProp()
         properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -38,8 +40,11 @@ class Pages:
         )
         self._spare: list[cu.CUmemGenericAllocationHandle] = []
 
-    def map(self, reservation: Reservation, size: int, addresses: list[int]) -> None:
+    def map(
+        self, reservation: Reservation, size: int, addresses: list[int], for_peers: bool = False
+    ) -> None:
         """Put the same `size` bytes of new memory at each of `addresses`."""
+        access = self._access if for_peers else self._access[:1]
         try:
             handle = (self._spare if size == PAGE else []).pop()
         except IndexError:
@@ -48,7 +53,7 @@ class Pages:
         for address in addresses:
             ok(cu.cuMemMap(address, size, 0, handle, 0))
             reservation.mapped.append((address, size))
-            ok(cu.cuMemSetAccess(address, size, self._access, 1))
+            ok(cu.cuMemSetAccess(address, size, access, len(access)))
 
     def clear(self, reservation: Reservation) -> None:
         """Unmap everything, so that any use of these addresses faults."""

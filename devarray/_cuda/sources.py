@@ -1,7 +1,7 @@
 """Where memory comes from. Every method needs the device current."""
 
 from collections import defaultdict
-from typing import Protocol
+from typing import Any, Protocol
 
 from cuda.bindings import driver as cu
 from cuda.core import Buffer, MemoryResource, PinnedMemoryResource
@@ -48,10 +48,11 @@ class Pool:
         ok(cu.cuMemFreeAsync(address, self._stream))
 
     def trim(self, keep: int) -> None:
+        """Give the system all free memory, once more than `keep` bytes have been freed."""
         if self._given >= keep:
             self._given = 0
             ok(cu.cuStreamSynchronize(self._stream))
-            ok(cu.cuMemPoolTrimTo(self._pool, keep))
+            ok(cu.cuMemPoolTrimTo(self._pool, 0))
 
 
 class Plain:
@@ -66,18 +67,29 @@ class Plain:
         ok(cu.cuMemFree(address))
 
 
-class RecycledPlain(Plain):
-    """It keeps what is given back, as cuMemAlloc is slow and cuMemFree waits for the device."""
+class Recycler:
+    """Keeps what is given back for the next request of about that size.
 
-    quiet = True
+    That needs no driver call, where cuMemAlloc is slow and cuMemFree waits for the device.
+    """
 
-    def __init__(self) -> None:
+    kind, quiet = CUDA, True
+
+    def __init__(self, source: Source) -> None:
+        self.resource, self._source = source.resource, source
         self._spare: defaultdict[int, list[int]] = defaultdict(list)
         self.spare_bytes = 0
+        # What a taker knew of the bytes at an address. It holds until the driver has them back.
+        self.notes: dict[int, Any] = {}
+
+    def _size_class(self, size: int) -> int:
+        """Up to an eighth more where the source is slow, so that more requests match."""
+        bits = 9 if self._source.quiet else min(max(9, size.bit_length() - 4), 21)
+        return size + -size % (1 << bits)
 
     def take(self, size: int) -> int:
-        size = _size_class(size)
-        return self._take_spare(size) or super().take(size)
+        size = self._size_class(size)
+        return self._take_spare(size) or self._source.take(size)
 
     def _take_spare(self, size: int) -> int:
         try:
@@ -88,21 +100,18 @@ class RecycledPlain(Plain):
         return address
 
     def give(self, address: int, size: int) -> None:
-        size = _size_class(size)
+        size = self._size_class(size)
         self._spare[size].append(address)
         self.spare_bytes += size
 
     def trim(self, keep: int) -> None:
-        """Free the largest spares, down to `keep` bytes."""
+        """Pass the largest spares on, down to `keep` bytes."""
         for size in sorted(self._spare.copy(), reverse=True) if self.spare_bytes > keep else ():
             while self.spare_bytes > keep and (address := self._take_spare(size)):
-                super().give(address, size)
-
-
-def _size_class(size: int) -> int:
-    """At most an eighth more."""
-    step = 1 << min(max(9, size.bit_length() - 4), 21)
-    return size + -size % step
+                self.notes.pop(address, None)
+                self._source.give(address, size)
+            if not self._spare[size]:
+                del self._spare[size]
 
 
 class Resource:

@@ -2,8 +2,8 @@
 
 import ctypes
 import threading
+from typing import Any
 
-import numpy as np
 from cuda.bindings import driver as cu
 
 from devarray._cuda.driver import ok
@@ -12,12 +12,13 @@ SMALL_BUFFER, LARGE_BUFFER = 512 << 10, 2 << 20
 
 
 class Pinned:
-    __slots__ = ("address", "size", "view")
+    __slots__ = ("address", "size", "raw", "view")
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.address = int(ok(cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_PORTABLE)))
-        self.view = memoryview((ctypes.c_char * size).from_address(self.address)).cast("B")
+        self.raw: Any = (ctypes.c_char * size).from_address(self.address)  # its slices are bytes
+        self.view = memoryview(self.raw).cast("B")
 
 
 class Staging:
@@ -48,65 +49,57 @@ class Staging:
 class Outbox:
     """Bytes on their way to new allocations. Neighbours share a copy, and all share one wait.
 
-    Its caller provides the lock. A finalizer may `flush` in the middle of any method.
+    Write to `view[used:]`, then call `commit`. The caller provides the lock. A finalizer may
+    `flush` in between, or in the middle of any method.
     """
 
-    __slots__ = ("stream", "buffer", "room", "runs", "home", "end", "pending")
+    __slots__ = ("view", "used", "pending", "_stream", "_address", "_runs", "_home", "_end")
 
     def __init__(self, stream: cu.CUstream) -> None:
-        self.stream = stream
-        self.buffer, self.room = Pinned(SMALL_BUFFER), SMALL_BUFFER
-        self.runs: list[list[int]] = []  # device address, offset in the buffer, size
-        self.home: object = None
-        self.end = 0
+        buffer = Pinned(SMALL_BUFFER)
+        self.view, self.used = buffer.view, 0
         self.pending = False  # the stream has work that nobody has waited for
+        self._stream, self._address = stream, buffer.address
+        self._runs: list[list[int]] = []  # device address, offset in the buffer, size
+        self._home: object = None
+        self._end = 0
 
-    def put(
-        self,
-        home: object,
-        address: int,
-        size: int,
-        front: bytes,
-        data: bytes | np.ndarray = b"",
-        back: bytes = b"",
-    ) -> None:
-        """Have three parts written in turn to the `size` bytes at `address`, which must fit.
+    def commit(self, at: int, size: int, home: object, address: int) -> None:
+        """Have `view[at : at + size]` go to `address`.
 
         `home` stands for the driver's allocation there, as one copy cannot span two.
         """
-        view, at = self.buffer.view, SMALL_BUFFER - self.room
-        middle = at + len(front)
-        view[at:middle] = front
-        if isinstance(data, bytes):
-            end = middle + len(data)
-            view[middle:end] = data
-        else:
-            end = middle + data.nbytes
-            order = "F" if data.flags.fnc else "C"
-            np.ndarray(data.shape, data.dtype, view, middle, None, order)[...] = data  # type: ignore[arg-type]
-        view[end : end + len(back)] = back
         # No call before the last line, so Ctrl-C cannot leave this half done.
-        joins = self.runs and address == self.end and home is self.home
-        self.room, self.pending = SMALL_BUFFER - at - size, True
-        self.home, self.end = home, address + size
-        if joins:
-            self.runs[-1][2] += size
+        self.used = at + size
+        self.pending = True
+        if address == self._end and home is self._home and self._runs:
+            self._end += size
+            self._runs[-1][2] += size
         else:
-            self.runs.append([address, at, size])
+            self._home = home
+            self._end = address + size
+            self._runs.append([address, at, size])
 
-    def send(self) -> None:
-        """Queue the copies. Needs the device current."""
-        runs = self.runs
+    def send(self, parts: list[tuple[int, bytes]]) -> None:
+        """Queue a copy of some bytes to each address. Needs the device current."""
+        for address, data in parts:
+            if self.used + len(data) > SMALL_BUFFER:
+                self.flush()
+            at = self.used
+            self.view[at : at + len(data)] = data
+            self.commit(at, len(data), object(), address)
+        self.flush(wait=False)
+
+    def flush(self, wait: bool = True) -> None:
+        """Queue the copies, and finish all work on the stream. Needs the device current."""
+        runs = self._runs
         while runs:
             address, at, size = runs[0]
-            result = cu.cuMemcpyAsync(address, self.buffer.address + at, size, self.stream)
-            if result[0]:
+            if (result := cu.cuMemcpyAsync(address, self._address + at, size, self._stream))[0]:
                 ok(result)
             del runs[:1]
-
-    def flush(self) -> None:
-        """Finish all work on the stream. Needs the device current."""
-        self.send()
-        if (result := cu.cuStreamSynchronize(self.stream))[0]:
-            ok(result)
-        self.room, self.pending = SMALL_BUFFER, False
+        if wait:
+            if (result := cu.cuStreamSynchronize(self._stream))[0]:
+                ok(result)
+            self.used = 0
+            self.pending = False

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from cuda.bindings import driver as cu
@@ -30,13 +30,12 @@ class StreamLike(Protocol):
 class StreamRef:
     """A caller's stream, with a reference of our own that keeps it valid after they close it."""
 
-    __slots__ = ("gpu", "handle", "source", "stream", "users", "__weakref__")
+    __slots__ = ("gpu", "handle", "source", "stream", "is_apart", "__weakref__")
 
-    def __init__(self, gpu: Gpu, handle: int, source: object = None) -> None:
+    def __init__(self, gpu: Gpu, handle: int, source: object = None, context: int = 0) -> None:
         self.gpu, self.handle, self.source = gpu, handle, source
         self.stream = Stream.from_handle(handle)  # shares the ownership of a cuda.core stream
-        # Live arrays and captures. A raw handle need only outlive those; then it is off limits.
-        self.users = 0
+        self.is_apart = context not in (0, gpu.context)  # a device-wide wait may miss it
 
     def public(self) -> Stream:
         """A Stream that the caller may close without harming us."""
@@ -52,7 +51,8 @@ class StreamRef:
 
 # By id() of the caller's stream, which the StreamRef keeps alive.
 _refs: dict[int, weakref.ref[StreamRef]] = {}
-_made: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
+# Streams that are sure to be valid while they are open. A caller's may be a destroyed raw handle.
+_visible: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -91,7 +91,8 @@ def stream_for(stream: StreamLike | None, device: DeviceLike = None) -> StreamRe
             return default_stream(gpu_for(device), handle or LEGACY)
         if ref is None or ref.handle != handle:
             start_driver()
-            ref = StreamRef(gpu_of(context_of(handle)), handle, stream)
+            context = context_of(handle)
+            ref = StreamRef(gpu_of(context), handle, stream, context)
             _refs[id(stream)] = weakref.ref(ref, functools.partial(_refs.pop, id(stream)))
     if device is not None and (ordinal := ordinal_of(device)) != ref.gpu.ordinal:
         raise ValueError(
@@ -108,7 +109,12 @@ def context_of(handle: int) -> int:
 def new_stream(gpu: Gpu, nonblocking: bool, priority: int | None) -> Stream:
     """A cuda.core stream, from any thread."""
     stream = _create(gpu, None, StreamOptions(nonblocking=nonblocking, priority=priority))
-    _made[id(stream)] = stream
+    return make_visible(stream)
+
+
+def make_visible(stream: Stream) -> Stream:
+    """Have `is_capturing` ask this stream for as long as it is open."""
+    _visible[id(stream)] = stream
     return stream
 
 
@@ -131,19 +137,22 @@ def bound_device(gpu: Gpu) -> Iterator[Device]:
         yield device
 
 
-def known_handles() -> set[int]:
-    """The streams of live arrays, and those that devarray made."""
-    handles = {ref.handle for known in _refs.copy().values() if (ref := known()) and ref.users}
-    made = (known() for known in _made.valuerefs())
-    return handles | {int(stream.handle) for stream in made if stream and not stream.is_closed}
+def visible_handles() -> list[int]:
+    """The default streams, and the open ones that devarray made or is capturing."""
+    alive = [known() for known in _visible.valuerefs()]
+    return [LEGACY, PER_THREAD, *[int(s.handle) for s in alive if s and not s.is_closed]]
 
 
-def is_capturing() -> bool:
-    """Whether a stream that we can see is being captured. Needs a context.
+def callers_handles() -> list[int]:
+    return [ref.handle for known in _refs.copy().values() if (ref := known())]
+
+
+def is_capturing(stream: StreamRef | None) -> bool:
+    """Whether `stream` or a visible one is being captured. Needs a context.
 
     CUDA cannot say so of all streams. The legacy stream answers for every blocking one.
     """
-    return any(map(capture_of, (LEGACY, PER_THREAD, *known_handles())))
+    return any(map(capture_of, visible_handles())) or bool(stream and capture_of(stream.handle))
 
 
 def capture_of(handle: int) -> int:
@@ -166,23 +175,18 @@ def synchronize(gpu: Gpu, handle: int | None, caller: int) -> None:
     """Wait for a stream, or for the device. Call in `gpu.scope()`, whose value is `caller`."""
     if caller != gpu.context and (context := gpu.context_for(caller)) != gpu.context:
         with Scope(context):
-            _synchronize(handle)
+            synchronize(gpu, handle, gpu.context)
         if handle is not None:
             return
-    _synchronize(handle)
-
-
-def _synchronize(handle: int | None) -> None:
-    if handle is None:
-        ok(cu.cuCtxSynchronize())
-    else:
+    if handle is not None:
         refuse_capture(handle)
-        ok(cu.cuStreamSynchronize(handle))
+    if (result := cu.cuCtxSynchronize() if handle is None else cu.cuStreamSynchronize(handle))[0]:
+        ok(result)
 
 
 def synchronize_uncaptured() -> None:
     """The nearest to a device-wide wait that a capture allows. Call in a `Scope`."""
-    for handle in (LEGACY, PER_THREAD, *known_handles()):
+    for handle in visible_handles():
         if not capture_of(handle):
             ok(cu.cuStreamSynchronize(handle))
 
@@ -209,10 +213,10 @@ def order(first: int, then: int) -> bool:
     return True
 
 
-def end_capture(handle: int) -> None:
-    """Abandon the stream's capture, if it has one."""
-    status, state = cu.cuStreamIsCapturing(handle)
-    if not status and state:
-        status, graph = cu.cuStreamEndCapture(handle)
-        if not status:
-            cu.cuGraphDestroy(graph)
+def end_captures(handles: Iterable[int]) -> None:
+    """Abandon the capture of each stream that has one. Call in a `Scope`."""
+    for handle in handles:
+        if handle != LEGACY and capture_of(handle):
+            status, graph = cu.cuStreamEndCapture(handle)
+            if not status:
+                cu.cuGraphDestroy(graph)

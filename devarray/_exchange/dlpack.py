@@ -176,7 +176,7 @@ def capsule_of(obj: Any, stream: StreamLike | None) -> tuple[Capsule, int]:
     _require_cuda(device_type)
     ref = stream_for(stream, ordinal if device_type == CUDA else None)
     handle = None if device_type == PINNED else ref.handle
-    with ref.gpu.scope() as previous, ref.gpu.stream_scope(previous):
+    with ref.gpu.current() as previous, ref.gpu.stream_scope(previous):
         try:
             capsule = obj.__dlpack__(stream=handle, max_version=VERSION)
         except TypeError:
@@ -196,10 +196,10 @@ def _require_cuda(device_type: int) -> None:
 class Tensor:
     """A capsule's tensor. Once it is `consume`d, this object calls its deleter, once."""
 
-    __slots__ = ("_capsule", "_name", "_address", "_deleter")
+    _deleter = 0
 
     def __init__(self, capsule: Capsule) -> None:
-        self._capsule, self._name, self._deleter = capsule, _get_name(capsule), 0
+        self._capsule, self._name = capsule, _get_name(capsule)
         if self._name not in _MEMORY:
             if self._name in _USED.values():
                 raise ValueError("the DLPack capsule has already been consumed; export a new one")
@@ -223,12 +223,11 @@ class Tensor:
         dtype = _dtype_of(code, bits, lanes)
         if not 0 <= ndim <= MAX_AXES or (ndim and not lengths) or data + offset >= 2**64:
             raise BufferError(f"the DLPack tensor is malformed (ndim {ndim}); fix the producer")
-        integers = ctypes.c_int64 * ndim
-        shape = tuple(integers.from_address(lengths)[:]) if ndim else ()
+        shape = _integers_at(lengths, ndim)
         try:
             layout = dense(shape, dtype, "C")
             if steps:
-                strides = tuple([step * dtype.itemsize for step in integers.from_address(steps)[:]])
+                strides = tuple([step * dtype.itemsize for step in _integers_at(steps, ndim)])
                 layout = layout if strides == layout.strides else strided(shape, dtype, strides)
         except ValueError as error:
             raise BufferError(*error.args) from None
@@ -243,6 +242,13 @@ class Tensor:
     def __del__(self, deleter_at: Any = _deleter_at) -> None:
         if self._deleter and self._capsule is None:
             deleter_at(self._deleter)(self._address)
+
+
+_int64_array = functools.cache(lambda count: ctypes.c_int64 * count)  # slow to make
+
+
+def _integers_at(address: int, count: int) -> Integers:
+    return tuple(_int64_array(count).from_address(address)[:])
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from devarray._cuda.streams import StreamRef
 from devarray._layout import Layout
 from devarray._memory.placements import Placement
-from devarray._memory.plan import Span
+from devarray._memory.plan import AFTER, BEFORE, Guards, Region, Span
 
 if TYPE_CHECKING:
     from devarray._memory.heap import Heap
@@ -28,53 +28,8 @@ NEVER = -1
 Origin = tuple[CodeType, int, str | None]
 
 
-class Block:
-    """It outlives its arrays, until the memory is safe to release. Only its heap changes it."""
-
-    __slots__ = (
-        "heap", "stream", "layout", "address", "placement", "home", "start", "size", "spans",
-        "origin", "from_empty", "state", "claims", "checked",
-    )  # fmt: skip
-
-    def __init__(
-        self,
-        heap: "Heap",
-        stream: StreamRef,
-        layout: Layout,
-        address: int,
-        placement: Placement,
-        home: Any,
-        start: int,
-        size: int,
-        spans: list[Span],
-        origin: Origin,
-        from_empty: bool,
-    ) -> None:
-        self.heap = heap
-        self.stream = stream
-        self.layout = layout
-        self.address = address  # of the first element
-        self.placement = placement
-        self.home = home  # what the placement needs to free it
-        self.start = start  # of all the memory that it takes up
-        self.size = size
-        self.spans = spans
-        self.origin = origin
-        self.from_empty = from_empty  # it began as poison, and devarray has not written to it
-        self.state = LIVE
-        self.claims = 0
-        # The round of checks since which any damage was done; NEVER until its address has left.
-        self.checked = NEVER
-
-    def describe_origin(self) -> str:
-        return describe_origin(self.origin)
-
-    def __repr__(self) -> str:
-        return f"<{self.state} block {self.layout} at {self.address:#x}>"
-
-
 class Lease(weakref.ref):
-    """The claim of one array or capsule on a block.
+    """The claim of one view or capsule on a block.
 
     The heap ends it at `close()`, or after the holder has died. Its death only queues the lease,
     by a callback that is C code, so it is safe on any thread, in graph capture and at exit.
@@ -84,7 +39,99 @@ class Lease(weakref.ref):
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
-    block: Block
+    block: "Block"
+
+
+class Block(weakref.ref):
+    """It outlives its arrays, until the memory is safe to release. Only its heap changes it.
+
+    Most blocks have one array and no view, so a block is also the lease of its first holder.
+    """
+
+    __slots__ = (
+        "heap", "stream", "layout", "address", "placement", "home", "start", "size", "guards",
+        "more", "origin", "from_empty", "state", "held", "leases", "checked", "seen",
+    )  # fmt: skip
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+    heap: "Heap"
+    stream: StreamRef
+    layout: Layout
+    address: int  # of the first element
+    placement: Placement
+    home: Any  # what the placement needs to free it
+    start: int  # of all the memory that it takes up
+    size: int
+    guards: Guards
+    more: tuple[Span, ...]  # its gaps, and then its contents if they must not change
+    origin: Origin
+    from_empty: bool  # it began as poison, and devarray has not written to it
+    state: str
+    held: bool  # by its first holder
+    leases: int  # of others
+    # Rounds of checks: the one since which any damage was done, and the latest in which its
+    # address left devarray. Both are NEVER until it has.
+    checked: int
+    seen: int
+
+    @property
+    def spans(self) -> list[Span]:
+        """All that must not change."""
+        (front, back), layout = self.guards, self.layout
+        edges = (
+            Region(BEFORE, layout.low - len(front), len(front)),
+            Region(AFTER, layout.high, len(back)),
+        )
+        return [*(span for span in zip(edges, self.guards, strict=True) if span[1]), *self.more]
+
+    def describe_origin(self) -> str:
+        code, instruction, _ = self.origin
+        path = code.co_filename
+        line = next(n for _, end, n in code.co_lines() if instruction < end) or 0
+        source = linecache.getline(path, line).strip()
+        with contextlib.suppress(OSError):  # the test may have removed the working directory
+            path = path.removeprefix(os.getcwd() + os.sep)
+        return f"allocated at {path}:{line}" + (f": {source}" if source else "")
+
+    def __repr__(self) -> str:
+        return f"<{self.state} block {self.layout} at {self.address:#x}>"
+
+
+def new_block(
+    holder: object,
+    heap: "Heap",
+    stream: StreamRef,
+    layout: Layout,
+    address: int,
+    placement: Placement,
+    home: object,
+    start: int,
+    size: int,
+    guards: Guards,
+    more: tuple[Span, ...],
+    origin: Origin,
+    from_empty: bool,
+) -> Block:
+    """A weak reference takes no further arguments, so this stands in for `__init__`."""
+    block = Block(holder, heap.end)
+    block.heap = heap
+    block.stream = stream
+    block.layout = layout
+    block.address = address
+    block.placement = placement
+    block.home = home
+    block.start = start
+    block.size = size
+    block.guards = guards
+    block.more = more
+    block.origin = origin
+    block.from_empty = from_empty
+    block.state = LIVE
+    block.held = True
+    block.leases = 0
+    block.checked = block.seen = NEVER
+    return block
 
 
 class Holder:
@@ -111,13 +158,3 @@ def caller(depth: int, test: str | None) -> Origin:
             path, module = code.co_filename, f"{frame.f_globals.get('__name__')}."
             ours = path.startswith(_PACKAGE) and not path.endswith("__main__.py")
             _passed_over[path] = ours or module.startswith(("cupy.", "cuda.core."))
-
-
-def describe_origin(origin: Origin) -> str:
-    code, instruction, _ = origin
-    path = code.co_filename
-    line = next(n for _, end, n in code.co_lines() if instruction < end) or 0
-    source = linecache.getline(path, line).strip()
-    with contextlib.suppress(OSError):  # the test may have removed the working directory
-        path = path.removeprefix(os.getcwd() + os.sep)
-    return f"allocated at {path}:{line}" + (f": {source}" if source else "")

@@ -10,7 +10,7 @@ from devarray._cuda.devices import Gpu
 from devarray._layout import Layout, opaque, words
 from devarray._memory import damage
 from devarray._memory.block import Block
-from devarray._memory.plan import CLOSED, READ_ONLY, Span, elements_of
+from devarray._memory.plan import CLOSED, NO_GUARDS, READ_ONLY, Guards, Plan, Span, elements_of
 from devarray._patterns import poison, tile
 
 # What a new block holds: an array, a pattern of bytes to repeat, None for poison, or UNFILLED.
@@ -27,17 +27,27 @@ def read_only(layout: Layout, host: np.ndarray | bytes) -> Span:
         host = (np.flip(opaque(host), backwards) if backwards else opaque(host)).tobytes(
             layout.order
         )
-    return elements_of(layout, READ_ONLY), host, 0
+    return elements_of(layout, READ_ONLY), host
 
 
 def closed(layout: Layout) -> Span:
     pattern = poison(layout.dtype)
     count = min(layout.size, copies.WORTH_A_CALL // len(pattern) + 1)  # enough for a quick test
-    return elements_of(layout, CLOSED), repeated(pattern, 0, count * len(pattern)), 0
+    return elements_of(layout, CLOSED), repeated(pattern, 0, count * len(pattern))
 
 
 def is_read_only(block: Block) -> bool:
-    return bool(block.spans) and block.spans[-1][0].role is READ_ONLY
+    return bool(block.more) and block.more[-1][0].role is READ_ONLY
+
+
+def stage(
+    buffer: memoryview, at: int, plan: Plan, guards: Guards, host: np.ndarray | bytes
+) -> None:
+    """Write a block to `buffer[at:]`, without the second copy that `plan.pack_into` needs."""
+    start = at + plan.front
+    end = start + plan.layout.nbytes
+    buffer[at:start], buffer[end : end + plan.back] = guards
+    plan.layout.over(buffer, start)[...] = host
 
 
 def fill(gpu: Gpu, address: int, layout: Layout, pattern: bytes) -> None:
@@ -45,38 +55,31 @@ def fill(gpu: Gpu, address: int, layout: Layout, pattern: bytes) -> None:
     if layout.high - layout.low == layout.nbytes:
         copies.fill(gpu, address + layout.low, layout.nbytes, pattern)
     else:
-        damage.write(gpu, address, (elements_of(layout, CLOSED), pattern, 0))
+        damage.write(gpu, address, (elements_of(layout, CLOSED), pattern))
 
 
 def read(gpu: Gpu, block: Block, address: int, layout: Layout, host: np.ndarray) -> bool:
     """Download a view of a block. False if the block needs a closer look."""
-    if not block.spans:
+    if block.guards is NO_GUARDS:
         copies.download(gpu, address, layout, host, held=False)
         return True
-    if copies.fits_one_fetch(block.size, layout.nbytes):  # the guards come in the same copy
-        buffer = copies.fetch(gpu, block.start, block.size)
-        image = buffer.view
-        (opaque(host) if layout.is_record else host)[...] = layout.over(
-            image, address - block.start
-        )
-        intact = damage.is_intact(block, image, block.address - block.start)
-        gpu.staging.give(buffer)
-        return intact
+    size = block.size
+    if size <= copies.WORTH_A_CALL or copies.fits_one_fetch(size, layout.nbytes):
+        buffer = gpu.staging.take(size)
+        try:  # the guards come in the same copy
+            copies.copy_now(gpu, buffer.address, block.start, size)
+            image = layout.over(buffer.view, address - block.start)
+            (opaque(host) if layout.is_record else host)[...] = image
+            return damage.is_intact(block, buffer, block.address - block.start)
+        finally:
+            gpu.staging.give(buffer)
     download = functools.partial(copies.download, gpu, address, layout, host, held=False)
-    if not guards_are_intact(gpu, block, download) or not block.layout.contiguous:
+    if damage.with_changed_guards(gpu, [block], download):
         return False
-    if not is_read_only(block):
-        return True
-    return np.array_equal(
-        words(host), words(layout.over(block.spans[-1][1], address - block.address))
-    )
-
-
-def guards_are_intact(gpu: Gpu, block: Block, meanwhile: functools.partial | None = None) -> bool:
-    guards = [span for span in block.spans[:2] if span[0].size]
-    ranges = [(block.address + region.offset, region.size) for region, _, _ in guards]
-    pairs = zip(copies.gather(gpu, ranges, meanwhile), guards, strict=True)
-    return all([pattern.startswith(image, phase) for image, (_, pattern, phase) in pairs])
+    if not block.more or not block.layout.contiguous:
+        return not block.more
+    expected = layout.over(block.more[-1][1], address - block.address)
+    return np.array_equal(words(host), words(expected))
 
 
 def digest(gpu: Gpu, block: Block) -> int:

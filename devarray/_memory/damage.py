@@ -1,33 +1,38 @@
 """Find, report and repair changes to spans. Every function needs the device current."""
 
+import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from devarray._cuda import copies
 from devarray._cuda.copies import WORTH_A_CALL
 from devarray._cuda.devices import Gpu
-from devarray._cuda.staging import SMALL_BUFFER
+from devarray._cuda.staging import Pinned
 from devarray._layout import BYTE, Layout
 from devarray._memory.block import Block
-from devarray._memory.plan import CLOSED, READ_ONLY, WRAPPED, Span
-from devarray._patterns import WIDEST_GUARD, tile
+from devarray._memory.plan import CLOSED, NO_GUARDS, READ_ONLY, WRAPPED, Span
+from devarray._patterns import tile
 
 _CHUNK = 1 << 20  # too small for a transfer to use threads, as the heap's lock may be held
 _CONTENTS = (READ_ONLY, CLOSED)
 by_start = operator.attrgetter("start")
+_home = operator.attrgetter("home")
 
 
-def is_intact(block: Block, image: memoryview, first: int) -> bool:
-    """A quick test of a whole block, whose first element is at `image[first]`.
+def is_intact(block: Block, buffer: Pinned, first: int) -> bool:
+    """A quick test of a whole block, whose first element is at offset `first` in the buffer.
 
     It may fail an intact block, but passes no damaged one.
     """
-    for region, pattern, phase in block.spans:
-        at = first + region.offset
+    front, back = block.guards
+    start, end = first + block.layout.low, first + block.layout.high
+    if buffer.raw[start - len(front) : start] != front or buffer.raw[end : end + len(back)] != back:
+        return False
+    for region, pattern in block.more:
         # startswith() is a memcmp; == on a memoryview is a slow loop.
-        if region.pitch or not pattern.startswith(image[at : at + region.size], phase):
+        if region.pitch or not pattern.startswith(buffer.view[start:end]):
             return False
     return True
 
@@ -37,58 +42,74 @@ def suspects(gpu: Gpu, blocks: Iterable[Block], content_limit: float) -> list[Bl
 
     Contents of more than `content_limit` bytes are taken on trust.
     """
-    found: dict[Block, None] = {}
-    ranges: list[list[int]] = []
-    # For each range, the whole blocks in it and the single spans.
-    parts: list[tuple[list[Block], list[tuple[Block, Span]]]] = []
-    home, reach = None, 0
-    for block in sorted(blocks, key=by_start):
-        if not block.spans:
-            continue
-        if block.size <= WORTH_A_CALL:
-            start = block.start
-            if start > reach or block.home is not home:
-                ranges.append([start, 0])
-                parts.append(([], []))
-            home, reach = block.home, start + block.size + WORTH_A_CALL
-            ranges[-1][1] = start + block.size
-            parts[-1][0].append(block)
-            continue
-        for span in sorted(block.spans, key=lambda span: span[0].offset):
-            region = span[0]
-            start = block.address + region.offset
-            if region.role in _CONTENTS and region.size * region.count > content_limit:
-                continue
-            if region.pitch or region.size > WIDEST_GUARD + WORTH_A_CALL:
-                found[block] = None
-            elif region.size:
-                joins = start <= reach and block.home is home
-                if not joins or start + region.size - ranges[-1][0] > SMALL_BUFFER:
-                    ranges.append([start, 0])
-                    parts.append(([], []))
-                home, reach = block.home, start + region.size + WORTH_A_CALL
-                ranges[-1][1] = start + region.size
-                parts[-1][1].append((block, span))
-    images = copies.gather(gpu, [(start, end - start) for start, end in ranges])
-    for image, (start, _), (whole, single) in zip(images, ranges, parts, strict=True):
-        for block in whole:
-            if not is_intact(block, image, block.address - start):
-                found[block] = None
-        for block, (region, pattern, phase) in single:
-            at = block.address + region.offset - start
-            if not pattern.startswith(image[at : at + region.size], phase):
-                found[block] = None
-    return sorted(found, key=by_start)
+    guarded = sorted([block for block in blocks if block.guards is not NO_GUARDS], key=by_start)
+    small = [block for block in guarded if block.size <= WORTH_A_CALL]
+    found = _among_small(gpu, small) if small else []
+    if len(small) < len(guarded):
+        large = [block for block in guarded if block.size > WORTH_A_CALL]
+        found += with_changed_guards(gpu, large)
+        found += [
+            block
+            for block in large
+            for region, _ in block.more
+            if region.role not in _CONTENTS or block.layout.nbytes <= content_limit
+        ]
+    return sorted(set(found), key=by_start)
+
+
+def _among_small(gpu: Gpu, blocks: list[Block]) -> list[Block]:
+    groups: list[list[Block]] = []
+    for _, neighbours in itertools.groupby(blocks, _home):
+        group = list(neighbours)
+        is_sparse = group[-1].start - group[0].start > WORTH_A_CALL * len(group)
+        groups += [[block] for block in group] if is_sparse else [group]
+    ranges = [(g[0].start, g[-1].start + g[-1].size - g[0].start) for g in groups]
+    found = []
+    for (buffer, at), group in zip(copies.gather(gpu, ranges), groups, strict=True):
+        shift = at - group[0].start
+        found += [block for block in group if not is_intact(block, buffer, block.address + shift)]
+    return found
+
+
+def with_changed_guards(
+    gpu: Gpu, blocks: list[Block], meanwhile: Callable[[], object] | None = None
+) -> list[Block]:
+    """Download only the guards. Those that face each other in one slab share a copy."""
+    ranges: list[copies.Range] = []
+    expected: list[list[tuple[Block, int, bytes]]] = []
+    home = None
+    for block in blocks:
+        front, back = block.guards
+        start, end = (
+            block.address + block.layout.low - len(front),
+            block.address + block.layout.high,
+        )
+        if block.home is home and (shift := start - ranges[-1][0]) < WORTH_A_CALL:
+            ranges[-1] = ranges[-1][0], shift + len(front)
+            expected[-1].append((block, shift, front))
+        elif front:
+            ranges.append((start, len(front)))
+            expected.append([(block, 0, front)])
+        if back:
+            ranges.append((end, len(back)))
+            expected.append([(block, 0, back)])
+        home = block.home
+    return [
+        block
+        for (buffer, at), parts in zip(copies.gather(gpu, ranges, meanwhile), expected, strict=True)
+        for block, shift, guard in parts
+        if buffer.raw[at + shift : at + shift + len(guard)] != guard
+    ]
 
 
 def _chunks(span: Span) -> Iterator[tuple[int, Layout, np.ndarray]]:
     """The parts of a span: each one's offset, its rows of bytes, and what they must hold."""
-    region, pattern, phase = span
+    region, pattern = span
     together = max(1, _CHUNK // (region.size or 1))
     for row in range(0, region.count, together):
         for column in range(0, region.size, _CHUNK):
             shape = min(together, region.count - row), min(_CHUNK, region.size - column)
-            expected = tile(pattern, phase + row * region.size + column, shape[0] * shape[1])
+            expected = tile(pattern, row * region.size + column, shape[0] * shape[1])
             offset = region.offset + row * region.pitch + column
             layout = Layout(shape, BYTE, (region.pitch, 1))
             yield offset, layout, np.frombuffer(expected, BYTE).reshape(shape)

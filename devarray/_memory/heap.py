@@ -1,8 +1,10 @@
 """One device's blocks: how they are made, used, checked and released.
 
 Public methods take the lock and switch context. Only the release of a hold waits for a caller's
-work under the lock. A finalizer may run in the middle of any method and call another: it then gets
-memory of its own, and releases nothing.
+work under the lock. A finalizer may run in the middle of a change and call any of them: it then
+gets memory of its own, and releases nothing.
+
+`previous` is always the context that was current when the caller came in.
 """
 
 import contextlib
@@ -10,11 +12,12 @@ import functools
 import gc
 import itertools
 import math
+import operator
 import threading
 import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -26,16 +29,11 @@ from devarray._cuda.devices import Gpu
 from devarray._cuda.driver import is_out_of_memory
 from devarray._cuda.pointers import CUDA, MANAGED, PINNED
 from devarray._cuda.sources import PLAIN_MEMORY
-from devarray._cuda.streams import LEGACY, PER_THREAD, WHOLE_DEVICE, StreamRef
-from devarray._errors import (
-    CaptureError,
-    CudaError,
-    HoldTimeoutWarning,
-    MemoryCheckError,
-    OutOfMemoryError,
-)
+from devarray._cuda.staging import SMALL_BUFFER
+from devarray._cuda.streams import WHOLE_DEVICE, StreamRef
+from devarray._errors import CaptureError, HoldTimeoutWarning, OutOfMemoryError
 from devarray._layout import Layout, opaque
-from devarray._memory import contents, damage
+from devarray._memory import contents, damage, findings
 from devarray._memory.block import (
     CLOSED,
     DROPPED,
@@ -47,11 +45,12 @@ from devarray._memory.block import (
     Lease,
     Origin,
     caller,
+    new_block,
 )
 from devarray._memory.contents import UNFILLED, Contents, repeated
 from devarray._memory.holds import Gates, Hold, let_other_streams_run
 from devarray._memory.placements import Borrowed, Loan
-from devarray._memory.plan import Alignment, Plan, Span, plan_for
+from devarray._memory.plan import NO_GUARDS, READ_ONLY, Alignment, Plan, Span, plan_for
 from devarray._memory.quarantine import Quarantine
 from devarray._memory.slabs import Slabs
 from devarray._memory.stock import Stock
@@ -59,18 +58,51 @@ from devarray._memory.watchlist import Watchlist
 from devarray._patterns import poison
 from devarray._settings import OFF, ON
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _MOST_UNSETTLED = 256
 _OLDER_CONTENTS = 1 << 20  # an older block's contents are checked after each test up to this size
-_SMALL_COPY = 16 << 10  # below this, tobytes() is the quickest way to copy an array
+_SMALL_COPY = 16 << 10  # up to this size, bytes objects are the quickest way to a staging buffer
 _EARLIER = "\n  it was last checked before this test began, so an earlier test may be at fault"
 _BORROWED = {kind: Borrowed(kind) for kind in (CUDA, PINNED, MANAGED)}
+_placement = operator.attrgetter("placement")
 
 # The collector kills weak references before it runs finalizers, which may still use the arrays.
 # It calls this with each phase, which leaves the current one last. C code cannot swallow Ctrl-C.
 _gc_phases = OrderedDict(start=None, stop=None)
 gc.callbacks.append(_gc_phases.move_to_end)  # type: ignore[arg-type]
+
+
+def _is_collecting() -> bool:
+    return list(_gc_phases)[-1] == "start"
+
+
+def _change(method: Callable[Concatenate["Heap", P], T]) -> Callable[Concatenate["Heap", P], T]:
+    """Run a method under the lock, with the heap marked as busy."""
+
+    @functools.wraps(method)
+    def locked(heap: "Heap", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with heap._lock:
+            was_busy = heap._busy
+            try:
+                heap._busy = True
+                return method(heap, *args, **kwargs)
+            finally:
+                heap._busy = was_busy
+
+    return locked
+
+
+class Request(NamedTuple):
+    """What a new block is to be."""
+
+    plan: Plan
+    serial: int
+    origin: Origin
+    resource: MemoryResource | None
+    values: Contents
+    readonly: bool
 
 
 class Heap:
@@ -83,27 +115,28 @@ class Heap:
         self._lock = threading.RLock()
         self._busy = False  # the lock's owner is in the middle of a change
         self._blocks: dict[int, Block] = {}  # owned memory, by start, oldest first
+        self._loose: set[Block] = set()  # all that are in no slab
         self._leases: set[Lease] = set()
-        self._ended: deque[Lease] = deque()
-        self._on_death = self._ended.append
+        self._ended: deque[Lease | Block] = deque()
+        self.end = self._ended.append  # ends a lease, with no lock and no CUDA call
         self._quarantine = Quarantine(gpu.memory)
         self._watchlist = Watchlist()
-        self.exposed = self._watchlist.fresh  # these need no call of `expose`
-        self._unready: set[Block] = set()  # borrowed from producers that name no stream
+        self.round = 0  # one for each check by a test runner
+        self._unready: set[Block] = set()  # borrowed, and the wait for the producer is still due
         self._holds: list[Hold] = []
         self._gates = Gates()
         self._findings: list[str] = []
         self._digests: dict[Block, int] | None = None
         self._serials = itertools.count()
 
-    @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
+    def _is_busy(self) -> bool:
+        """Whether this call interrupts a change."""
         with self._lock:
-            was_busy, self._busy = self._busy, True
-            try:
-                yield
-            finally:
-                self._busy = was_busy
+            return self._busy
+
+    @_change
+    def _locked(self, action: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return action(*args, **kwargs)
 
     # Making
 
@@ -116,143 +149,134 @@ class Heap:
         resource: MemoryResource | None,
         readonly: bool = False,
         alignment: Alignment = Alignment.USUAL,
-    ) -> Lease:
-        """A new block, claimed until `holder` dies or the lease is closed."""
+    ) -> Block:
+        """A new block, claimed until `holder` dies or is closed."""
         checks, test = _settings.policy
         origin, serial = caller(3, test), next(self._serials)
         plan = plan_for(layout, checks, alignment)
-        if plan.carved and (resource is None or resource is PLAIN_MEMORY) and not self._holds:
-            data: np.ndarray | bytes
+        if plan.carved and not self._holds and (resource is None or resource is PLAIN_MEMORY):
+            data: bytes | np.ndarray
+            more: tuple[Span, ...] = ()
             if isinstance(values, np.ndarray):
                 data = opaque(values) if layout.is_record else values
                 if readonly or layout.nbytes <= _SMALL_COPY:
                     data = data.tobytes("A")
+                    if readonly:
+                        more = (contents.read_only(layout, data),)
             else:
-                data = repeated(values or poison(layout.dtype), 0, layout.nbytes)
-            spans = plan.guards(serial)
-            (before, run, at), (after, _, to) = spans
-            front, back = run[at : at + before.size], run[to : to + after.size]
-            if readonly:
-                spans.append(contents.read_only(layout, data))
+                data = repeated(values or plan.poison, 0, layout.nbytes)
+            guards, size, outbox = plan.guards(serial), plan.size, self.gpu.outbox
             slabs = self._stock.slabs if resource is None else self._stock.plain_slabs
-            outbox, size = self.gpu.outbox, plan.size
             while True:
-                with self._lock:
+                with self._lock:  # `_change`, written out because most arrays come this way
                     if self._busy:
                         break
-                    if size <= slabs.room and size <= outbox.room:
-                        self._busy = True
+                    at = outbox.used
+                    if size <= slabs.room and at + size <= SMALL_BUFFER:
                         try:
+                            self._busy = True
                             home, start = slabs.place(plan)
-                            outbox.put(home, start, size, front, data, back)
-                            block = self._blocks[start] = Block(
-                                self, stream, layout, start + plan.first, slabs, home, start,
-                                size, spans, origin, values is None,
+                            if type(data) is bytes:
+                                plan.pack_into(outbox.view, at, guards[0], data, guards[1])
+                            else:
+                                contents.stage(outbox.view, at, plan, guards, data)
+                            outbox.commit(at, size, home, start)
+                            block = self._blocks[start] = new_block(
+                                holder, self, stream, layout, start + plan.first, slabs, home,
+                                start, size, guards, more, origin, values is None,
                             )  # fmt: skip
-                            stream.users += 1
-                            return self._claim(holder, block)
+                            return block
                         finally:
                             self._busy = False
                 with self.gpu.scope() as previous:
-                    self._tidy(previous)
-                    self._retrying(functools.partial(self._make_room, slabs, size), layout)
+                    self._tidy(stream, previous)
+                    self._retrying(layout, stream, previous, self._make_room, slabs, size)
+        request = Request(plan, serial, origin, resource, values, readonly)
         with self.gpu.scope() as previous:
-            self._tidy(previous)
-            make = functools.partial(self._make, layout, alignment, serial)
-            hold = self._hold_on(stream.handle, previous) if self._holds else None
-            if hold and layout.nbytes and (values is not None or checks != OFF):
-                lease = make(holder, stream, origin, checks, resource, None, False)
-                nobody, level = (*origin[:2], None), OFF if checks == OFF else ON
-                twin = Holder(), streams.default_stream(self.gpu), nobody, level, None
-                twin[0].block = make(*twin, values, readonly).block
-                self._deliver_behind(hold, lease.block, twin[0], plan)
-            else:
-                lease = make(holder, stream, origin, checks, resource, values, readonly)
-            if hold:
-                hold.made.append(lease.block)
-            return lease
+            self._tidy(stream, previous)
+            if self._holds and (hold := self._hold_on(stream.handle, previous)):
+                return self._make_behind(hold, holder, stream, request, previous)
+            return self._make(holder, stream, request, previous)
 
+    @_change
     def _make_room(self, slabs: Slabs, size: int) -> None:
-        with self._changing():
-            if size > self.gpu.outbox.room:
-                self.gpu.outbox.flush()
-            slabs.find_room(size)
+        if self.gpu.outbox.used + size > SMALL_BUFFER:
+            self.gpu.outbox.flush()
+        slabs.find_room(size)
 
-    def _make(
+    def _make(self, holder: object, stream: StreamRef, request: Request, previous: int) -> Block:
+        """A block outside the slabs. A caller's resource runs its own code, so take no lock yet."""
+        plan, serial, origin, resource, values, readonly = request
+        layout, place = plan.layout, self._stock.place
+        placement, plan, home, start = self._retrying(
+            layout, stream, previous, place, plan, resource
+        )
+        address, size, guards, in_place = 0, 0, NO_GUARDS, None
+        more: tuple[Span, ...] = ()
+        if layout.nbytes:
+            address, size, more = start + plan.first, plan.footprint, plan.gaps(serial)
+            in_place = placement.guards_at(start, plan)
+            guards = in_place or plan.guards(serial)
+            if readonly and plan.checks != OFF and isinstance(values, np.ndarray):
+                more += (contents.read_only(layout, values),)
+        block = new_block(
+            holder, self, stream, layout, address, placement, home, start, size, guards, more,
+            origin, values is None,
+        )  # fmt: skip
+        try:
+            if size:
+                if (more or not in_place) and guards is not NO_GUARDS:
+                    self._write_spans(block)
+                unset = UNFILLED if plan.checks == OFF else plan.poison
+                self._write_values(block, unset if values is None else values)
+        except BaseException:
+            block.guards, block.more = NO_GUARDS, ()
+            raise
+        finally:
+            with self._lock:
+                self._loose.add(block)
+                if size:
+                    self._blocks[start] = block
+        return block
+
+    def _write_spans(self, block: Block) -> None:
+        spans = [span for span in block.spans if span[0].role is not READ_ONLY]
+        if block.layout.contiguous and not self._is_busy():
+            guards = [(block.address + region.offset, guard) for region, guard in spans]
+            return self._locked(self.gpu.outbox.send, guards)
+        for span in spans:
+            damage.write(self.gpu, block.address, span)
+
+    def _write_values(self, block: Block, values: np.ndarray | bytes) -> None:
+        """Only an upload waits. All else shares the wait at the first export."""
+        if isinstance(values, np.ndarray):
+            return copies.upload(self.gpu, block.address, block.layout, values, self._any_holds())
+        if values:
+            contents.fill(self.gpu, block.address, block.layout, values)
+        with self._lock:
+            self.gpu.outbox.pending = True
+
+    def _retrying(
         self,
         layout: Layout,
-        alignment: Alignment,
-        serial: int,
-        holder: object,
         stream: StreamRef,
-        origin: Origin,
-        checks: str,
-        resource: MemoryResource | None,
-        values: Contents,
-        readonly: bool,
-    ) -> Lease:
-        """A block outside the slabs. A caller's resource runs its own code, so take no lock yet."""
-        place = functools.partial(self._stock.place, layout, checks, alignment, resource)
-        placement, plan, home, start = self._retrying(place, layout)
-        address, size, spans = 0, 0, []
-        if layout.nbytes:
-            address, size = start + plan.first, plan.footprint
-            try:
-                spans = [] if checks == OFF else plan.guards(serial)
-                unfilled = UNFILLED if checks == OFF else poison(layout.dtype)
-                self._initialise(address, layout, spans, unfilled if values is None else values)
-                if readonly and spans and isinstance(values, np.ndarray):
-                    spans.append(contents.read_only(layout, values))
-            except BaseException:
-                with contextlib.suppress(CudaError):
-                    self._flush()
-                    placement.free(home, start, size)
-                raise
-        block = Block(
-            self, stream, layout, address, placement, home, start, size, spans, origin,
-            values is None,
-        )  # fmt: skip
-        with self._lock:
-            if size:
-                self._blocks[start] = block
-            stream.users += 1
-            return self._claim(holder, block)
-
-    def _initialise(
-        self, address: int, layout: Layout, spans: list[Span], values: np.ndarray | bytes
-    ) -> None:
-        """Only an upload waits. All else shares the wait at the first export."""
-        gpu, outbox = self.gpu, self.gpu.outbox
-        if isinstance(values, bytes) and values:
-            contents.fill(gpu, address, layout, values)
-        with self._lock:
-            rest = spans if self._busy else spans[2:]
-            with self._changing():
-                for region, run, at in spans[: len(spans) - len(rest)]:
-                    if region.size > outbox.room:
-                        outbox.flush()
-                    if size := region.size:
-                        outbox.put(object(), address + region.offset, size, run[at : at + size])
-                outbox.send()
-                outbox.pending = True
-        for span in rest:
-            damage.write(gpu, address, span)
-        if isinstance(values, np.ndarray):
-            copies.upload(gpu, address, layout, values, self._any_holds())
-            self._flush()
-
-    def _retrying(self, allocate: Callable[[], T], layout: Layout) -> T:
+        previous: int,
+        allocate: Callable[P, T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
         for spare_latest in (True, False, None):
             try:
-                return allocate()
+                return allocate(*args, **kwargs)
             except Exception as error:
                 is_explained = spare_latest is None and isinstance(error, OutOfMemoryError)
                 if is_explained or not is_out_of_memory(error):
                     raise
-            if spare_latest is not None:
+            if spare_latest is not None and not self._is_capturing(previous, stream):
                 gc.collect()
                 for heap in self._peers:
-                    heap.drain(keep_spares=False, spare_latest=spare_latest)
+                    with heap.gpu.scope():
+                        heap._drain(previous, keep_spares=False, spare_latest=spare_latest)
         _, free, total = cu.cuMemGetInfo()
         raise OutOfMemoryError(
             f"Out of memory allocating {layout.nbytes:,} bytes for {layout}: device "
@@ -263,8 +287,8 @@ class Heap:
     def block_at(self, address: int, allocation: int) -> Block | None:
         """Our guarded block around `address`, within the allocation that the driver knows of."""
         block = self._blocks.get(self._stock.start_of(address, allocation))
-        if block and block.spans:
-            end = block.address + block.layout.high + block.spans[1][0].size
+        if block and block.guards is not NO_GUARDS:
+            end = block.address + block.layout.high + len(block.guards[1])
             return block if block.start <= address < end else None
         return None
 
@@ -276,88 +300,101 @@ class Heap:
         address: int,
         kind: int,
         loan: Loan,
-        size: int,
+        allocation: tuple[int, int],
         pending: int | None,
-    ) -> Lease:
-        """Wrap foreign memory, in an allocation of `size` bytes, once `pending` has finished."""
-        block = Block(
-            self, stream, layout, address, _BORROWED[kind], loan, address, size, [],
-            caller(1, None), bool(loan.lender and loan.lender.from_empty),
-        )  # fmt: skip
+    ) -> Block:
+        """Wrap foreign memory between the two addresses of `allocation`, after `pending` work."""
+        is_ready = pending is None or not layout.nbytes
         with self.gpu.scope() as previous:
-            self._tidy(previous)
-            if pending is None or not layout.nbytes:
-                pass
-            elif pending == WHOLE_DEVICE:
-                self._unready.add(block)  # a wait now could invalidate a capture
-            else:
-                hold = self._hold_on(stream.handle, previous) if self._holds else None
-                with self.gpu.stream_scope(previous):
-                    if not (hold or streams.capture_of(pending)):
-                        self._synchronize(pending, previous)
-                    elif pending != stream.handle:
-                        streams.order(pending, stream.handle)
-                if hold:
-                    hold.queue()
-        with self._lock:
-            stream.users += 1
-            return self._claim(holder, block)
+            self._tidy(stream, previous)
+            # A wait for the whole device could invalidate a capture, so that is left until later.
+            if not is_ready and pending and pending != WHOLE_DEVICE:
+                is_ready = self._follow(pending, stream.handle, previous)
+        start, end = allocation
+        block = new_block(
+            holder, self, stream, layout, address, _BORROWED[kind], loan, start, end - start,
+            NO_GUARDS, (), caller(3, None), bool(loan.lender and loan.lender.from_empty),
+        )  # fmt: skip
+        self._loose.add(block)
+        if not is_ready:
+            self._unready.add(block)
+        return block
+
+    def _follow(self, pending: int, stream: int, previous: int) -> bool:
+        """Wait for a producer's stream; during a hold, have `stream` do so. False in a capture."""
+        hold = self._hold_on(stream, previous) if self._holds else None
+        if not hold:
+            with contextlib.suppress(CaptureError):
+                self._synchronize(pending, previous)
+                return True
+        with self.gpu.stream_scope(previous):
+            if pending != stream:
+                streams.order(pending, stream)
+        if hold:
+            hold.queue()
+        return bool(hold)
 
     def claim(self, holder: object, block: Block) -> Lease:
         """One more lease on a block."""
         if len(self._ended) > _MOST_UNSETTLED:
             self._settle()
-        with self._lock:
-            return self._claim(holder, block)
-
-    def _claim(self, holder: object, block: Block) -> Lease:
-        lease = Lease(holder, self._on_death)
+        lease = Lease(holder, self.end)
         lease.block = block
-        block.claims += 1
-        self._leases.add(lease)
+        with self._lock:
+            block.leases += 1
+            self._leases.add(lease)
         return lease
 
     # Using
 
     def expose(self, block: Block) -> None:
-        """Prepare for the address of `block` to leave devarray."""
+        """Prepare for the address of `block` to leave devarray, for the first time this round."""
         if block.checked == NEVER:
             if self.gpu.outbox.pending:
                 with self.gpu.scope():
                     self._flush()
-            block.checked = self._watchlist.round
-        if block.state is RELEASED:
-            raise _gone(block)
-        if self._unready and block in self._unready and not self.wait_unless_capturing():
+            block.checked = self.round
+        if block.state is not LIVE:  # a finalizer is using it
+            self._locked(self._requeue, block)
+        if self._unready and block in self._unready and not self.wait_unless_capturing(block):
             return
         if self._digests is not None and block not in self._digests:
             with self.gpu.scope():
                 self._digests[block] = contents.digest(self.gpu, block)
-        self.exposed[block] = None
+        self._watchlist.fresh.append(block)
+        block.seen = self.round
+
+    def _requeue(self, block: Block) -> None:
+        if block.state is RELEASED:
+            raise _gone(block)
+        if self._quarantine.remove(block):
+            self._quarantine.add(block)
 
     def order(self, first: int, then: int) -> None:
         """Have work on the stream `then` follow what is queued on `first`."""
-        with self.gpu.scope() as previous, self.gpu.stream_scope(previous):
-            if not streams.order(first, then):
-                self._synchronize(first, previous)
+        with self.gpu.current() as previous, self.gpu.stream_scope(previous):
+            if streams.order(first, then):
+                return
+        with self.gpu.scope() as previous:
+            self._synchronize(first, previous)
 
     def read(
         self, block: Block, address: int, layout: Layout, host: np.ndarray, stream: int | None
     ) -> None:
         """Wait for `stream`, by default the device, then download a view and check its block."""
         __tracebackhide__ = True
-        with self.gpu.scope() as previous:
+        with self.gpu.current() if stream is None else self.gpu.scope() as previous:
             self._wait(block, stream, previous)
             if layout.nbytes and not contents.read(self.gpu, block, address, layout, host):
                 self._report(block)
             if stream is not None:
-                self._sweep_if_over(self._quarantine.limit, previous)
+                self._sweep_if_over(self._quarantine.limit, block.stream, previous)
         if self._findings:
-            self._raise_findings()
+            findings.raise_any(self.take_findings())
 
     def read_elements(self, block: Block, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
         __tracebackhide__ = True
-        with self.gpu.scope() as previous:
+        with self.gpu.current() as previous:
             self._wait(block, None, previous)
             values = elements.read(self.gpu, addresses, dtype)
             self._report(block, content_limit=0)
@@ -368,18 +405,18 @@ class Heap:
     ) -> None:
         """Wait for `stream`, by default the device, then upload to a view."""
         block.from_empty = False
-        with self.gpu.scope() as previous:
+        with self.gpu.current() if stream is None else self.gpu.scope() as previous:
             if self._holds and layout.nbytes and self._write_behind(block, address, layout, host):
                 return
             self._wait(block, stream, previous)
             if layout.nbytes:
                 copies.upload(self.gpu, address, layout, host, held=False)
             if stream is not None:
-                self._sweep_if_over(self._quarantine.limit, previous)
+                self._sweep_if_over(self._quarantine.limit, block.stream, previous)
 
     def write_elements(self, block: Block, addresses: np.ndarray, values: np.ndarray) -> None:
         block.from_empty = False
-        with self.gpu.scope() as previous:
+        with self.gpu.current() as previous:
             self._wait(block, None, previous)
             elements.write(self.gpu, addresses, values)
 
@@ -388,7 +425,7 @@ class Heap:
     ) -> None:
         """Wait for the device, then copy to a view from another on it."""
         block.from_empty = False
-        with self.gpu.scope() as previous:
+        with self.gpu.current() as previous:
             self._wait(block, None, previous)
             if layout.nbytes:
                 copies.copy(self.gpu, address, layout, origin, origin_layout)
@@ -400,17 +437,17 @@ class Heap:
         layout: Layout,
         resource: MemoryResource | None,
         source: tuple[Block, int, Layout],
-    ) -> Lease:
+    ) -> Block:
         """Wait for the device, then make a new block with the values of a view."""
-        with self.gpu.scope() as previous:
+        with self.gpu.current() as previous:
             self._wait(source[0], None, previous)
-            lease = self.allocate(holder, stream, layout, UNFILLED, resource)
-            lease.block.from_empty = source[0].from_empty
+            block = self.allocate(holder, stream, layout, UNFILLED, resource)
+            block.from_empty = source[0].from_empty
             if layout.nbytes:
                 self._flush(wait=False)
-                copies.copy(self.gpu, lease.block.address, layout, *source[1:])
+                copies.copy(self.gpu, block.address, layout, *source[1:])
                 self._flush()
-        return lease
+        return block
 
     # Waiting
 
@@ -419,36 +456,28 @@ class Heap:
         with self.gpu.scope() as previous:
             self._wait(None, stream, previous)
 
-    def wait_unless_capturing(self) -> bool:
+    def wait_unless_capturing(self, block: Block | None = None) -> bool:
         """Wait for the device, and release nothing."""
         with self.gpu.scope() as previous:
-            if self._is_capturing():
+            if self._is_capturing(previous, block.stream if block else None):
                 return False
             self._synchronize(None, previous)
         return True
-
-    def end_captures(self, others: list[int]) -> None:
-        """Abandon any capture on these streams, or on another that we know of."""
-        self._settle()
-        with self.gpu.scope():
-            for handle in {PER_THREAD, *others, *streams.known_handles()}:
-                streams.end_capture(handle)
 
     def may_be_in_use(self, block: Block) -> bool:
         return block.checked != NEVER or not block.placement.owned or bool(self._holds)
 
     def _wait(self, block: Block | None, stream: int | None, previous: int) -> None:
         """A wait that the caller asked for, after which dropped memory may go."""
-        if self._ended:
+        if self._ended and self._loose:  # blocks in slabs are counted when a slab fills up
             self._settle()
         if stream is None or (self._unready and block in self._unready):
             stream, quarantine = None, self._quarantine
-            if block and block.stream.handle != LEGACY:
-                streams.refuse_capture(block.stream.handle)
             if (quarantine.prompt or quarantine.size > quarantine.limit) and self._may_release():
-                with self._lock:
-                    blocks = quarantine.take(quarantine.prompt)
+                blocks = self._locked(quarantine.take, quarantine.prompt)
                 self._sweep(previous, blocks, quarantine.size > quarantine.limit)
+            if block and block.stream.is_apart:
+                self._synchronize(block.stream.handle, previous)
         self._synchronize(stream, previous)
         if self.gpu.outbox.pending:
             self._flush()
@@ -469,197 +498,214 @@ class Heap:
             with contextlib.nullcontext() if heap is self else heap.gpu.scope():
                 heap._synchronize(None, previous)
 
+    @_change
     def _flush(self, wait: bool = True) -> None:
         """Finish devarray's own work, or just queue it."""
-        with self._lock:
-            was_busy, self._busy = self._busy, True
-            try:
-                self.gpu.outbox.flush() if wait else self.gpu.outbox.send()
-            finally:
-                self._busy = was_busy
+        self.gpu.outbox.flush(wait)
 
-    def _is_capturing(self) -> bool:
-        for heap in self._peers:
-            heap._settle()  # the stream of a dead array may have been destroyed
-        return streams.is_capturing()
+    def _is_capturing(self, previous: int, stream: StreamRef | None) -> bool:
+        with self.gpu.stream_scope(previous):
+            return streams.is_capturing(stream)
 
     # Releasing
 
     def _settle(self) -> None:
         """Count the leases that have ended. It makes no CUDA call."""
-        ended, leases = self._ended, self._leases
-        with self._lock:
-            while ended:
-                lease = ended.popleft()
-                if lease in leases:
-                    leases.remove(lease)
-                    block = lease.block
-                    block.claims -= 1
-                    if not block.claims and block.state is LIVE:
-                        block.state = DROPPED
-                        block.stream.users -= 1
-                        self._quarantine.add(block)
+        if not self._is_busy():
+            self._count_ended()
+
+    @_change
+    def _count_ended(self) -> None:
+        ended, hold_back = self._ended, self._quarantine.add
+        while ended:
+            lease = ended.popleft()
+            if isinstance(lease, Block):
+                block = lease
+                block.held = False
+            elif lease in self._leases:
+                self._leases.remove(lease)
+                block = lease.block
+                block.leases -= 1
+            else:
+                continue
+            if not (block.held or block.leases) and block.state is LIVE:
+                block.state = DROPPED
+                hold_back(block)
 
     def _may_release(self) -> bool:
-        with self._lock:
-            return not self._busy and next(reversed(_gc_phases)) == "stop"
+        return not (self._is_busy() or _is_collecting())
 
-    def _tidy(self, previous: int) -> None:
+    def _tidy(self, stream: StreamRef, previous: int) -> None:
         """Before an allocation: free what needs no wait, and wait only as a last resort."""
         if self._ended:
             self._settle()
         quarantine = self._quarantine
-        if quarantine.unused:
-            self._free_unused()
+        if quarantine.unused and self._may_release():
+            self._free(self._locked(quarantine.take, quarantine.unused))
         if max(quarantine.size, self._stock.spare_bytes) > quarantine.hard_limit:
-            self._sweep_if_over(0, previous)
+            self._sweep_if_over(0, stream, previous)
 
-    def _free_unused(self) -> None:
-        with self._lock:
-            if self._may_release():
-                self._free(self._quarantine.take(self._quarantine.unused))
-
-    def _sweep_if_over(self, limit: int, previous: int) -> None:
+    def _sweep_if_over(self, limit: int, stream: StreamRef, previous: int) -> None:
         if self._quarantine.size >= limit and self._may_release():
             in_force = any(hold.in_force for heap in self._peers for hold in heap._holds[:])
-            if not in_force and not self._is_capturing():
+            if not in_force and not self._is_capturing(previous, stream):
                 self._sweep(previous, [])
 
     def _sweep(self, previous: int, blocks: list[Block], older_too: bool = True) -> None:
         quarantine = self._quarantine
-        with self._lock:
-            blocks += quarantine.take_older() if older_too else ()
+        if older_too:
+            self._stock.trim_spares(quarantine.limit // 4)  # these went unused since the last sweep
+            blocks += self._locked(quarantine.take_older)
         self._release(blocks, previous)
-        if older_too:  # keep about as much as the next round of allocations will need
-            freed = sum(block.size for block in blocks) * 9 // 8
-            self._stock.trim_plain(min(max(freed, quarantine.limit), quarantine.hard_limit))
+        self._stock.trim_spares(quarantine.hard_limit)
 
     def _release(self, blocks: list[Block], previous: int) -> None:
         """Wait, then check and free blocks that have left the quarantine."""
         try:
             self._synchronize_all(previous)
-            self._inspect([block for block in blocks if block.checked != NEVER])
+            if exposed := [block for block in blocks if block.checked != NEVER]:
+                self._inspect(exposed)
         except BaseException:
-            with self._lock:
-                for block in blocks:
-                    self._quarantine.add(block)
+            for block in blocks:
+                self._locked(self._quarantine.add, block)
             raise
         self._free(blocks)
 
     def _free(self, blocks: list[Block]) -> None:
         if not blocks:
             return
-        others, forget = [], self._watchlist.forget
-        with self._changing():
-            if self.gpu.outbox.pending:
-                self.gpu.outbox.flush()
-            for block in blocks:
-                block.state, placement = RELEASED, block.placement
-                if block.checked != NEVER:
-                    forget(block)
-                if placement.owned:
-                    self._blocks.pop(block.start, None)
-                if placement.quiet:
-                    placement.free(block.home, block.start, block.size)
-                else:
-                    others.append(block)
-        for block in others:
+        # Callers' buffers, producers and streams go here, with the device current and no lock.
+        for block in self._forget(blocks):
             self._unready.discard(block)
-            block.placement.free(block.home, block.start, block.size)
-            block.home = None  # the producer goes here, with the device current and no lock
+            block.placement.free([block])
+            block.home = None
+        no_stream = streams.default_stream(self.gpu)
+        for block in blocks:
+            block.stream = no_stream
 
-    def drain(self, *, keep_spares: bool = True, spare_latest: bool = False) -> bool:
-        """Wait for every device, and release what is held back. False if a capture forbids that."""
-        quarantine = self._quarantine
+    @_change
+    def _forget(self, blocks: list[Block]) -> list[Block]:
+        """Free what can be freed under the lock, and return the rest."""
+        if self.gpu.outbox.pending:
+            self.gpu.outbox.flush()
+        others, pop = [], self._blocks.pop
+        for placement, same in itertools.groupby(blocks, _placement):
+            group = list(same)
+            for block in group:
+                block.state = RELEASED
+                block.more = ()
+                if placement.owned:
+                    pop(block.start, None)
+            if type(placement) is not Slabs:
+                self._loose.difference_update(group)
+            if placement.quiet:
+                placement.free(group)
+            else:
+                others += group
+        self._watchlist.note_released(len(blocks))
+        return others
+
+    def drain(self, *, keep_spares: bool = True) -> None:
+        """Wait for every device and release what is held back, unless a capture forbids that."""
         with self.gpu.scope() as previous:
-            if self._is_capturing():
-                self._free_unused()
-                return False
-            if not self._may_release():
-                self._synchronize_all(previous)
-                return True
-            while True:  # letting a producer go can drop further arrays
-                with self._lock:
-                    self._settle()
-                    blocks = quarantine.take_older() if spare_latest else quarantine.take_all()
-                self._release(blocks, previous)
-                if all(block.placement.quiet for block in blocks):
-                    break
-            if not keep_spares:
-                with self._changing():
-                    self._stock.trim_slabs()
-            # The pool keeps all that is freed, which other libraries and processes may need.
-            self._stock.trim(quarantine.limit // 4 if keep_spares else 0)
-        return True
+            if not self._is_capturing(previous, None):
+                self._drain(previous, keep_spares=keep_spares)
 
-    def close(self, lease: Lease) -> None:
+    def _drain(
+        self, previous: int, *, keep_spares: bool = True, spare_latest: bool = False
+    ) -> None:
+        quarantine = self._quarantine
+        if not self._may_release():
+            return self._synchronize_all(previous)
+        while True:  # letting a producer go can drop further arrays
+            self._count_ended()
+            blocks = self._locked(quarantine.take_older if spare_latest else quarantine.take_all)
+            self._release(blocks, previous)
+            if all(placement.quiet for placement in set(map(_placement, blocks))):
+                break
+        if not keep_spares:
+            self._locked(self._stock.trim_slabs)
+        # The pool keeps all that is freed, which other libraries and processes may need.
+        self._stock.trim(quarantine.limit // 4 if keep_spares else 0)
+
+    def close(self, block: Block, lease: Lease | Block) -> None:
         """End a lease. If it was the last, nothing may use the memory again."""
-        block = lease.block
-        self._ended.append(lease)
+        self.end(lease)
+        # The views of an array that is garbage have lost their leases, but may still be in use.
+        if lease() is None or self._is_busy():
+            return
         if block.checked != NEVER and self._any_holds():
             self.release_holds()
-        self._settle()
+        self._count_ended()
         if block.state is DROPPED or (block.state is LIVE and self._quarantine.prompt):
             with self.gpu.scope() as previous:
-                if self._may_release() and not self._is_capturing():  # else it is only a drop
+                if not self._is_capturing(previous, block.stream):  # else it is only a drop
                     self._retire(block, previous)
 
     def _retire(self, block: Block, previous: int) -> None:
-        quarantine = self._quarantine
-        while block.state is LIVE:  # dropped arrays that borrowed it still have claims
-            with self._lock:
-                borrowers = [other for other in quarantine.prompt if _lender(other) is block]
-                if not [quarantine.remove(other) for other in borrowers]:
-                    return
+        while block.state is LIVE and (borrowers := self._take_borrowers(block)):
             self._release(borrowers, previous)
-            self._settle()
-        with self._lock:
-            if block in quarantine.unused:
-                return self._free_unused()
-            if block.state is not DROPPED or not quarantine.remove(block):
-                return
-            block.state = CLOSED
-        if block.spans and not block.placement.prompt and block.size <= quarantine.limit:
+            self._count_ended()
+        if not self._mark_closed(block):
+            return
+        if block.checked == NEVER and block.placement.quiet:
+            return self._free([block])
+        is_watched = block.guards is not NO_GUARDS and not block.placement.prompt
+        if is_watched and block.size <= self._quarantine.limit:
             return self._poison(block, previous)
         lender = _lender(block)
         was_live = lender and lender.state is LIVE
         self._release([block], previous)
         if lender and was_live:  # this may have been its last claim too
-            self._settle()
+            self._count_ended()
             self._retire(lender, previous)
+
+    @_change
+    def _take_borrowers(self, block: Block) -> list[Block]:
+        """The dropped arrays that borrowed it, and still have claims through their producers."""
+        borrowers = [other for other in list(self._quarantine.prompt) if _lender(other) is block]
+        return [other for other in borrowers if self._quarantine.remove(other)]
+
+    @_change
+    def _mark_closed(self, block: Block) -> bool:
+        """True for one caller only, and only if no lease is left."""
+        if is_ours := block.state is DROPPED and self._quarantine.remove(block):
+            block.state = CLOSED
+        return is_ours
 
     def _poison(self, block: Block, previous: int) -> None:
         try:
-            if self._quarantine.size + block.size > self._quarantine.limit:
-                self._sweep(previous, [])
+            self._sweep_if_over(self._quarantine.limit - block.size, block.stream, previous)
             self._synchronize_all(previous)  # work queued before close() is legal
-            with self._changing():
-                if contents.is_read_only(block):
-                    self._inspect([block])
-                    block.spans.pop()
-                self.gpu.outbox.send()
-                contents.fill(self.gpu, block.address, block.layout, poison(block.layout.dtype))
-                self.gpu.outbox.flush()
-                block.spans.append(contents.closed(block.layout))
+            self._overwrite_closed(block)
         finally:
-            with self._lock:
-                self._quarantine.add(block)
+            self._locked(self._quarantine.add, block)
+
+    @_change
+    def _overwrite_closed(self, block: Block) -> None:
+        if contents.is_read_only(block):
+            self._inspect([block])
+            block.more = block.more[:-1]
+        self.gpu.outbox.flush(wait=False)
+        contents.fill(self.gpu, block.address, block.layout, poison(block.layout.dtype))
+        self.gpu.outbox.flush()
+        block.more += (contents.closed(block.layout),)
 
     # Checking
 
+    @_change
     def _inspect(self, blocks: Iterable[Block], content_limit: float = math.inf) -> None:
         """Record and repair any damage to `blocks`."""
-        with self._changing():
-            if self.gpu.outbox.pending:
-                self.gpu.outbox.flush()
-            if self._repair(blocks, content_limit):
-                # A long overrun runs on into the neighbours. That is the same fault.
-                self._repair(list(self._blocks.values()), copies.WORTH_A_CALL)
+        if self.gpu.outbox.pending:
+            self.gpu.outbox.flush()
+        if self._repair(blocks, content_limit):
+            # A long overrun runs on into the neighbours. That is the same fault.
+            self._repair(list(self._blocks.values()), copies.WORTH_A_CALL)
 
     def _repair(self, blocks: Iterable[Block], content_limit: float) -> bool:
         count = len(self._findings)
         for block in damage.suspects(self.gpu, blocks, content_limit):
-            note = _EARLIER if NEVER < block.checked < self._watchlist.round else ""
+            note = _EARLIER if NEVER < block.checked < self.round else ""
             self._findings += [report + note for report in damage.repair(self.gpu, block)]
         return len(self._findings) > count
 
@@ -667,42 +713,47 @@ class Heap:
         __tracebackhide__ = True
         with self._lock:  # so that no other thread raises what this one finds
             self._inspect([block], content_limit)
-            self._raise_findings()
-
-    def _raise_findings(self) -> None:
-        __tracebackhide__ = True
-        raise_reports(self.take_findings())
+            reports = self.take_findings()
+        findings.raise_any(reports)
 
     def take_findings(self) -> list[str]:
         with self._lock:
-            findings, self._findings = self._findings, []
-        return findings
+            reports, self._findings = self._findings, []
+        return reports
 
     def check(self, *, everything: bool, new_round: bool) -> None:
         """Drain, then inspect all exposed blocks, or those that this round could have reached."""
-        try:
-            waited = self.drain()
-        except CaptureError:  # on a stream that we could not see
-            waited = False
-        with self.gpu.scope():
-            if not waited:
+        with self.gpu.scope() as previous:
+            if not (waited := self._try_to_drain(previous, end_captures=new_round)):
                 self.release_holds()
                 streams.synchronize_uncaptured()
-            with self._lock:
-                watchlist = self._watchlist
-                if everything:
-                    whole = [block for block in self._blocks.values() if block.checked != NEVER]
-                    older = []
-                else:
-                    whole, older = list(watchlist.fresh), watchlist.older()
-                for blocks, limit in ((whole, math.inf), (older, _OLDER_CONTENTS)):
-                    if blocks:
-                        self._inspect(blocks, limit)
-                if new_round and waited:
-                    watchlist.next_round()
-                    older = [b for b in older if b.size <= _OLDER_CONTENTS or len(b.spans) == 2]
-                    for block in whole + older:
-                        block.checked = watchlist.round
+            self._inspect_reachable(everything, new_round and waited)
+
+    def _try_to_drain(self, previous: int, end_captures: bool) -> bool:
+        if self._is_capturing(previous, None):
+            return False
+        try:
+            self._drain(previous)
+        except CaptureError:  # on a stream that we could not see; the wait has invalidated it
+            if not end_captures:
+                return False
+            streams.end_captures(streams.callers_handles())
+            return self._try_to_drain(previous, end_captures=False)
+        return True
+
+    @_change
+    def _inspect_reachable(self, everything: bool, new_round: bool) -> None:
+        whole, older = self._watchlist.reachable()
+        if everything:
+            whole, older = [b for b in list(self._blocks.values()) if b.checked != NEVER], []
+        for blocks, limit in ((whole, math.inf), (older, _OLDER_CONTENTS)):
+            if blocks:
+                self._inspect(blocks, limit)
+        if new_round:
+            self.round += 1
+            self._watchlist.next_round()
+            for block in whole + [b for b in older if b.size <= _OLDER_CONTENTS or not b.more]:
+                block.checked = self.round
 
     def survivors(self, test: str) -> list[Block]:
         """The blocks of the latest test that are still in use."""
@@ -717,11 +768,10 @@ class Heap:
 
     def live_sizes(self) -> list[int]:
         self.drain()
-        with self._lock:
-            return [block.layout.nbytes for block in self._blocks.values() if block.state is LIVE]
+        return [b.layout.nbytes for b in list(self._blocks.values()) if b.state is LIVE]
 
     def describe_exposed(self) -> list[str]:
-        return self._watchlist.describe()
+        return [f"{b.layout}, {b.describe_origin()}" for b in self._watchlist.fresh[:]]
 
     @property
     def strict_fallbacks(self) -> int:
@@ -739,8 +789,9 @@ class Heap:
                 return [b for b in usable if contents.digest(self.gpu, b) != digests[b]]
 
         self.wait_unless_capturing()
+        self._settle()
         with self.gpu.scope():
-            for block in [*self.exposed, *self._watchlist.older()]:
+            for block in itertools.chain(*self._watchlist.reachable()):
                 if block.state is LIVE:
                     digests[block] = contents.digest(self.gpu, block)
         self._digests = digests
@@ -752,41 +803,53 @@ class Heap:
     # Holding
 
     def hold(self, stream: StreamRef, timeout: float) -> Hold:
-        with self.gpu.scope() as previous, self.gpu.stream_scope(previous), self._lock:
-            streams.refuse_capture(stream.handle)
-            self._holds.append(hold := Hold(stream, timeout, self._gates))
+        with self.gpu.scope() as previous, self._lock:
+            self._gates.prepare()
+            with self.gpu.stream_scope(previous):
+                streams.refuse_capture(stream.handle)
+                self._holds.append(hold := Hold(stream, timeout, self._gates))
         return hold
 
     def is_holding(self, hold: Hold) -> bool:
         return hold in self._holds
 
     def _any_holds(self) -> bool:
-        return any(heap._holds for heap in self._peers)
+        return any([heap._holds for heap in self._peers])
 
     def _hold_on(self, handle: int, previous: int) -> Hold | None:
         with self.gpu.stream_scope(previous):
             return next((hold for hold in self._holds[:] if hold.is_on(handle)), None)
 
-    def _deliver_behind(self, hold: Hold, block: Block, twin: Holder, plan: Plan) -> None:
-        """Have the held stream copy a twin's values over the poison, and whatever came too early.
+    def _make_behind(
+        self, hold: Hold, holder: object, stream: StreamRef, request: Request, previous: int
+    ) -> Block:
+        """Poison now, and the values once the held stream moves, over whatever came too early.
 
-        They wait on the device, because an upload to a held stream could block.
+        They wait in a twin on the device, because an upload to a held stream could block.
         """
-        block.from_empty, layout = twin.block.from_empty, block.layout
-        runs = [(layout.low, layout.high - layout.low)]
-        if plan.far_apart:
-            runs = [(row * plan.pitch, plan.width) for row in range(plan.rows)]
-        moves = [(block.address + at, twin.block.address + at, size) for at, size in runs]
+        plan, layout = request.plan, request.plan.layout
+        if not layout.nbytes or (request.values is None and plan.checks == OFF):
+            hold.made.append(block := self._make(holder, stream, request, previous))
+            return block
+        block = self._make(holder, stream, request._replace(values=None, readonly=False), previous)
+        hold.made.append(block)
+        plan = plan_for(layout, OFF if plan.checks == OFF else ON, plan.alignment)
+        request = request._replace(plan=plan, origin=(*request.origin[:2], None), resource=None)
+        twin = Holder()
+        twin.block = self._make(twin, streams.default_stream(self.gpu), request, previous)
+        block.from_empty = twin.block.from_empty
+        moves = [(block.address + at, twin.block.address + at, size) for at, size in plan.runs()]
         with self._lock:
             self._flush()
             if hold in self._holds:
                 hold.queue(moves)
-                hold.staged[block] = keeper = Holder(), twin
-                self._claim(keeper[0], block)
-                return
+                hold.staged[block] = keepers = Holder(), twin
+                self.claim(keepers[0], block)
+                return block
         for move in moves:  # it was released while we allocated
             copies.copy_now(self.gpu, *move)
         _take_over_contents(block, twin.block)
+        return block
 
     def _write_behind(self, block: Block, address: int, layout: Layout, host: np.ndarray) -> bool:
         """Change what a held stream will deliver, so that a test's set-up does not end the hold."""
@@ -795,7 +858,8 @@ class Heap:
             if hold is None or block.checked != NEVER:
                 return False
             address += hold.staged[block][1].block.address - block.address
-            copies.upload(self.gpu, address, layout, host)
+            with self.gpu.scope():
+                copies.upload(self.gpu, address, layout, host)
             return hold.in_force  # after a time-out, it may have been too late
 
     def release_holds(self, *, warn: bool = True) -> None:
@@ -808,31 +872,32 @@ class Heap:
             with heap._lock:
                 complaints += [hold.open() for hold in heap._holds]
         for heap in self._peers:
-            heap._finish_holds()
+            if not heap._is_busy():
+                heap._finish_holds()
         if warn and (complaint := next(filter(None, complaints), None)):
             warnings.warn(complaint, HoldTimeoutWarning, stacklevel=2)
 
+    @_change
     def _finish_holds(self) -> None:
-        with self._lock:
-            for hold in [] if self._busy else [h for h in self._holds if not h.in_force]:
-                with self._changing():
-                    try:
-                        hold.finish()
-                        for block, (_, twin) in hold.staged.items():
-                            _take_over_contents(block, twin.block)
-                    finally:
-                        self._holds.remove(hold)
-                        hold.staged.clear()
-                        hold.made.clear()
+        for hold in [hold for hold in self._holds if not hold.in_force]:
+            try:
+                hold.finish()
+                for block, (_, twin) in hold.staged.items():
+                    _take_over_contents(block, twin.block)
+            finally:
+                self._holds.remove(hold)
+                hold.staged.clear()
+                hold.made.clear()
 
 
 def _take_over_contents(block: Block, twin: Block) -> None:
     if contents.is_read_only(twin):
-        block.spans.append(twin.spans[-1])
+        block.more += twin.more[-1:]
 
 
 def _lender(block: Block) -> Block | None:
-    return block.home.lender if isinstance(block.home, Loan) else None
+    home = block.home
+    return home.lender if isinstance(home, Loan) else None
 
 
 def _gone(block: Block) -> ValueError:
@@ -840,19 +905,3 @@ def _gone(block: Block) -> ValueError:
         f"the array {block.layout} was garbage, and its memory has been released; "
         "a finalizer that keeps an array must keep a .copy() of it"
     )
-
-
-def error_for(reports: list[str]) -> MemoryCheckError | None:
-    more = [f"... and {len(reports) - 10} more"] if len(reports) > 10 else []
-    return MemoryCheckError("\n".join(reports[:10] + more)) if reports else None
-
-
-def raise_reports(reports: list[str]) -> None:
-    __tracebackhide__ = True
-    if error := error_for(reports):
-        if listener := _settings.listener:
-            listener(error)
-        try:
-            raise error
-        finally:
-            del error  # its traceback refers to this frame, and would keep the arrays alive

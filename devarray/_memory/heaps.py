@@ -8,7 +8,8 @@ import threading
 
 from devarray._cuda.devices import Gpu
 from devarray._errors import CudaError, MemoryCheckError
-from devarray._memory.heap import Heap, error_for, raise_reports
+from devarray._memory.findings import error_for, raise_any
+from devarray._memory.heap import Heap
 
 in_use: list[Heap] = []
 
@@ -40,7 +41,7 @@ def check() -> None:
     that it can, and releases nothing.
     """
     __tracebackhide__ = True
-    raise_reports(_findings(everything=True, new_round=False))
+    raise_any(_findings(everything=True, new_round=False))
 
 
 def collect(everything: bool) -> MemoryCheckError | None:

@@ -12,7 +12,7 @@ from devarray._cuda import system
 from devarray._cuda.devices import Scope
 from devarray._cuda.driver import ok
 from devarray._cuda.staging import Pinned
-from devarray._cuda.streams import LEGACY, NO_TIMING, PER_THREAD, StreamRef, context_of
+from devarray._cuda.streams import LEGACY, NO_TIMING, PER_THREAD, StreamRef, capture_of, context_of
 from devarray._memory.block import NEVER, Block, Holder
 
 # Before a release: time for work on any stream, then for more while a default stream is busy.
@@ -38,10 +38,13 @@ class Gates:
     def __init__(self) -> None:
         self._free: deque[int] = deque()
 
-    def take(self) -> int:
+    def prepare(self) -> None:
+        """Needs the primary context current, as the pages must outlive any other."""
         if len(self._free) < 64:
             page = Pinned(4096)
             self._free.extend(range(page.address, page.address + page.size, _GATE))
+
+    def take(self) -> int:
         return self._free.popleft()
 
     def give(self, address: int) -> None:
@@ -102,6 +105,10 @@ class Hold:
                 cu.cuEventDestroy(self._marker)
 
 
+def _is_busy(handle: int) -> bool:
+    return not capture_of(handle) and bool(cu.cuStreamQuery(handle)[0])
+
+
 def let_other_streams_run(holds: list[Hold]) -> None:
     """Give work that was launched on the wrong stream time to go wrong."""
     deadline = time.monotonic() + _LONGEST_GRACE
@@ -109,5 +116,5 @@ def let_other_streams_run(holds: list[Hold]) -> None:
     for hold in holds:
         with Scope(hold.context):
             for handle in {LEGACY, PER_THREAD} - {hold.stream.handle}:
-                while cu.cuStreamQuery(handle)[0] and time.monotonic() < deadline:
+                while _is_busy(handle) and time.monotonic() < deadline:
                     time.sleep(0.001)

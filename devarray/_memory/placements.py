@@ -1,19 +1,30 @@
 """Placements own addresses. Each has `place` and `free`, which need the device current."""
 
 from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 from cuda.core import MemoryResource
 
 from devarray._cuda.pages import PAGE, Pages, Reservation
 from devarray._cuda.pointers import CUDA
-from devarray._cuda.sources import Source
-from devarray._memory.plan import Plan
+from devarray._cuda.sources import Recycler, Source
+from devarray._errors import CudaError
+from devarray._memory.plan import NO_GUARDS, Guards, Plan
 from devarray._settings import STRICT_START
 
 MARGIN = 8 << 30  # unmapped, on either side of a strict array
 _GIBIBYTE = 1 << 30
 _RETIRED = 128
+
+
+class Placed(Protocol):
+    """A block, as far as its placement knows."""
+
+    home: Any  # from `place`; no two of the driver's allocations share one
+    start: int
+    size: int
+    guards: Guards
 
 
 class Placement:
@@ -29,8 +40,21 @@ class Placement:
         """`plan.size` bytes: what `free` will need, and their address."""
         return None, 0
 
-    def free(self, home: Any, start: int, size: int) -> None:
+    def free(self, blocks: Sequence[Placed]) -> None:
         pass
+
+    def guards_at(self, start: int, plan: Plan) -> Guards | None:
+        """The guards that the last block there left, if they suit this one."""
+        return None
+
+
+class Own:
+    """The home of a block that has an allocation to itself."""
+
+    __slots__ = ("plan",)
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
 
 
 class Alone(Placement):
@@ -42,10 +66,27 @@ class Alone(Placement):
     def place(self, plan: Plan) -> tuple[object, int]:
         start = self.source.take(plan.size)
         self.kind = self.source.kind
-        return object(), start
+        return Own(plan), start
 
-    def free(self, home: object, start: int, size: int) -> None:
-        self.source.give(start, size)
+    def free(self, blocks: Sequence[Placed]) -> None:
+        for block in blocks:
+            self.source.give(block.start, block.size)
+
+
+class Recycled(Alone):
+    """The same, from memory that may still have its guards, which were checked on release."""
+
+    source: Recycler
+
+    def free(self, blocks: Sequence[Placed]) -> None:
+        for block in blocks:
+            if block.guards is not NO_GUARDS:
+                self.source.notes[block.start] = block.home.plan, block.guards
+            self.source.give(block.start, block.size)
+
+    def guards_at(self, start: int, plan: Plan) -> Guards | None:
+        previous, guards = self.source.notes.pop(start, (None, None))
+        return guards if previous is plan else None
 
 
 class Loan(NamedTuple):
@@ -69,8 +110,8 @@ class AtEdge(Placement):
 
     prompt = True
 
-    def __init__(self, pages: Pages) -> None:
-        self.pages = pages
+    def __init__(self, pages: Pages, resource: MemoryResource | None = None) -> None:
+        self.pages, self.resource = pages, resource
         self.starts: dict[int, int] = {}  # of each block, by the base of its reservation
         # Their addresses stay reserved for a while, so that a stale pointer keeps faulting.
         self._retired: deque[Reservation] = deque()
@@ -90,7 +131,7 @@ class AtEdge(Placement):
 
     def _map(self, reservation: Reservation, plan: Plan) -> int:
         first, slack = reservation.base + MARGIN, -plan.size % PAGE
-        self.pages.map(reservation, plan.size + slack, [first])
+        self.pages.map(reservation, plan.size + slack, [first], self.resource is not None)
         return first if plan.checks == STRICT_START else first + slack
 
     def _reserve(self, size: int) -> Reservation:
@@ -99,11 +140,19 @@ class AtEdge(Placement):
             if oldest.size == size:
                 return oldest
             oldest.free()
-        return Reservation(size)
+        try:
+            return Reservation(size)
+        except CudaError:  # addresses have run out
+            self.trim()
+            return Reservation(size)
 
-    def free(self, home: Reservation, start: int, size: int) -> None:
-        self.pages.clear(home)
-        del self.starts[home.base]
-        self._retired.append(home)
-        while len(self._retired) > _RETIRED:
+    def trim(self, keep: int = 0) -> None:
+        while len(self._retired) > keep:
             self._retired.popleft().free()
+
+    def free(self, blocks: Sequence[Placed]) -> None:
+        for block in blocks:
+            self.pages.clear(block.home)
+            del self.starts[block.home.base]
+            self._retired.append(block.home)
+        self.trim(_RETIRED)

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import struct
 from dataclasses import dataclass
 
 from devarray import _patterns
@@ -34,8 +35,11 @@ class Region:
     pitch: int = 0
 
 
-# A region that must not change, and what it holds: a pattern, repeated from that byte of it on.
-Span = tuple[Region, bytes, int]
+# A region that must not change, and what it holds: a pattern, repeated as often as needed.
+Span = tuple[Region, bytes]
+# The bytes right before and right after the elements. Either may be empty.
+Guards = tuple[bytes, bytes]
+NO_GUARDS = b"", b""
 
 
 class Alignment(enum.IntEnum):
@@ -49,7 +53,7 @@ class Plan:
     """The memory for a layout whose elements lie in evenly spaced runs of bytes."""
 
     def __init__(self, layout: Layout, checks: str, alignment: Alignment) -> None:
-        self.layout, self.checks = layout, checks
+        self.layout, self.checks, self.alignment = layout, checks, alignment
         self.rows, self.width, self.pitch = rows_of(layout)
         self.far_apart = alignment is Alignment.FAR_APART
         itemsize, extent = layout.dtype.itemsize, layout.high - layout.low
@@ -69,9 +73,12 @@ class Plan:
             self.size += -self.size % ALIGNMENT
         # The memory behind those addresses.
         self.footprint = layout.nbytes + 2 * PAGE if self.far_apart else self.size
-        self.before = Region(BEFORE, layout.low - front, front)
-        self.after = Region(AFTER, layout.high, back)
-        self.run, self.period, self.step = _patterns.guard_run(layout.dtype)
+        self.front, self.back = front, back
+        # Writes the guards and the elements' bytes to a buffer, in one call.
+        self.pack_into = struct.Struct(f"{front}s{extent * self.carved}s{back}s").pack_into
+        self.poison = _patterns.poison(layout.dtype)
+        # The guards for successive arrays to take in turn. Wide ones would be too many to keep.
+        self.turns = _patterns.guard_pairs(layout.dtype) if front == back == GUARD else None
 
     def _guard_size(self) -> int:
         if len(self.layout.shape) < 2 or self.far_apart:
@@ -79,16 +86,24 @@ class Plan:
         row = min(max(map(abs, self.layout.strides)), WIDEST_GUARD)
         return max(GUARD, row + -row % ALIGNMENT)
 
-    def guards(self, serial: int) -> list[Span]:
-        """The first is before the elements and the second after them; either may be empty."""
-        cut, run, period = serial * self.step, self.run, self.period
-        spans = [
-            (self.before, run, (cut - self.before.size) % period),
-            (self.after, run, cut % period),
-        ]
-        if self.rows > 1:
-            spans += [(region, run, cut % period) for region in self._between()]
-        return spans
+    def guards(self, serial: int) -> Guards:
+        if self.checks == OFF:
+            return NO_GUARDS
+        if self.turns:
+            return self.turns[serial % len(self.turns)]
+        return _patterns.cut_guards(self.layout.dtype, serial, self.front, self.back)
+
+    def gaps(self, serial: int) -> tuple[Span, ...]:
+        if self.rows == 1 or self.checks == OFF:
+            return ()
+        pattern = _patterns.guard_cycle(self.layout.dtype, serial)
+        return tuple((region, pattern) for region in self._between())
+
+    def runs(self) -> list[tuple[int, int]]:
+        """(offset, size) of ranges that cover the elements and touch no unmapped page."""
+        if self.far_apart:
+            return [(row * self.pitch, self.width) for row in range(self.rows)]
+        return [(self.layout.low, self.layout.high - self.layout.low)]
 
     def _between(self) -> list[Region]:
         gap, count = self.pitch - self.width, self.rows - 1

@@ -11,7 +11,7 @@ Queue = dict[Block, int]  # oldest first, each with the bytes that it counts for
 
 
 class Quarantine:
-    """The heap's lock guards it."""
+    """Only a change to the heap touches it."""
 
     def __init__(self, device_memory: int) -> None:
         self.limit = min(LIMIT, device_memory // 4)
@@ -25,17 +25,19 @@ class Quarantine:
         self._dropped: Queue = {}
         self._closed: Queue = {}
         self._queues = self.unused, self.prompt, self._dropped, self._closed
+        self._lent: set[int] = set()  # the producers' allocations that have been counted
 
     def add(self, block: Block) -> None:
-        placement = block.placement
+        placement, size = block.placement, block.size
         if block.checked == NEVER and placement.quiet:
             queue = self.unused
-        elif placement.prompt:
-            queue = self.prompt
-        else:
+        elif not placement.prompt:
             queue = self._closed if block.state is CLOSED else self._dropped
-        # A borrowed block counts for its producer's allocation, which may be a whole pool.
-        size = block.size if placement.owned else min(block.size, self.limit)
+        else:
+            queue = self.prompt
+            if not placement.owned:  # it counts for its producer's allocation, perhaps a pool
+                size = 0 if block.start in self._lent else min(size, self.limit)
+                self._lent.add(block.start)
         queue[block] = size = size + self._charge
         self.size += size
 
@@ -44,6 +46,7 @@ class Quarantine:
         for queue in self._queues:
             if block in queue:
                 self.size -= queue.pop(block)
+                self._lent.discard(block.start)
                 return True
         return False
 
@@ -51,21 +54,22 @@ class Quarantine:
         blocks = list(queue)
         self.size -= sum(queue.values())
         queue.clear()
+        if queue is self.prompt:
+            self._lent.clear()
         return blocks
 
     def take_all(self) -> list[Block]:
         return [block for queue in self._queues for block in self.take(queue)]
 
     def take_older(self) -> list[Block]:
-        """All but the latest. Closed blocks come last, as no caller may be using them."""
+        """All but the latest that fit. Closed blocks come last, as no caller may be using them."""
         blocks, budget = self.take(self.unused), self.limit * 3 // 4
         for queue in self._queues[1:]:
-            spared: list[tuple[Block, int]] = []
-            while (
-                queue and len(spared) < _SPARED_BLOCKS and next(reversed(queue.values())) <= budget
-            ):
-                spared.append(queue.popitem())
-                budget -= spared[-1][1]
+            spared = []
+            for block in list(queue)[: -_SPARED_BLOCKS - 1 : -1]:
+                if queue[block] <= budget:
+                    spared.append((block, queue.pop(block)))
+                    budget -= spared[-1][1]
             blocks += self.take(queue)
             queue.update(reversed(spared))
         return blocks

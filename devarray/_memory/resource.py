@@ -42,7 +42,7 @@ class CheckedMemoryResource(MemoryResource):  # type: ignore[misc]
         own, holder, layout = self._stream, Holder(), dense((size,), BYTE, "C")
         values = None if _settings.policy.checks == _settings.OFF else UNTYPED_POISON
         heap = heaps[own.gpu]
-        block = heap.allocate(holder, own, layout, values, None, False, Alignment.FULL).block
+        block = heap.allocate(holder, own, layout, values, None, False, Alignment.FULL)
         heap.expose(block)
         if size:
             holder.block = block

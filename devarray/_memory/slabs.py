@@ -1,7 +1,9 @@
 """Small arrays are carved from slabs, so that making one needs no driver call."""
 
-from devarray._cuda.sources import ALIGNMENT, Source
-from devarray._memory.placements import Placement
+from collections.abc import Sequence
+
+from devarray._cuda.sources import ALIGNMENT, Recycler
+from devarray._memory.placements import Placed, Placement
 from devarray._memory.plan import Plan
 
 # Small, because one live array keeps its whole slab.
@@ -31,7 +33,7 @@ class Slabs(Placement):
     The heap's lock guards it.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Recycler) -> None:
         self.source, self.resource = source, source.resource
         self.room = 0  # in the current run
         self._next = 0
@@ -41,11 +43,8 @@ class Slabs(Placement):
         self._with_holes: dict[Slab, None] = {}
 
     def place(self, plan: Plan) -> tuple[Slab, int]:
-        """Needs no driver call if `room` is enough."""
-        size = plan.size
-        if size > self.room:
-            self.find_room(size)
-        slab, start = self._slab, self._next
+        """Call `find_room` first, if `room` is too little."""
+        slab, start, size = self._slab, self._next, plan.size
         slab.taken[start] = size
         self._next = start + size
         self.room -= size
@@ -61,6 +60,7 @@ class Slabs(Placement):
                 self._slab = self._with_holes.popitem()[0]
             else:
                 base = self.source.take(SLAB)
+                self.source.notes.pop(base, None)
                 self._slab = self._slabs[base] = Slab(base)
             self._holes = self._slab.holes()
 
@@ -69,12 +69,14 @@ class Slabs(Placement):
         if slab.base and not slab.taken:
             self._give_back(slab)
 
-    def free(self, home: Slab, start: int, size: int) -> None:
-        del home.taken[start]
-        if home.taken or home is self._slab:
-            self._with_holes[home] = None
-        else:
-            self._give_back(home)
+    def free(self, blocks: Sequence[Placed]) -> None:
+        for block in blocks:
+            del block.home.taken[block.start]
+        for slab in {block.home for block in blocks}:
+            if slab.taken or slab is self._slab:
+                self._with_holes[slab] = None
+            else:
+                self._give_back(slab)
 
     def _give_back(self, slab: Slab) -> None:
         self._with_holes.pop(slab, None)

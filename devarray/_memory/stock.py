@@ -9,10 +9,9 @@ from devarray._cuda.devices import Gpu
 from devarray._cuda.pages import PAGE, Pages
 from devarray._cuda.sources import ALIGNMENT, PLAIN_MEMORY
 from devarray._errors import CudaError, LayoutError
-from devarray._layout import Layout
 from devarray._memory.far_apart import FarApart
-from devarray._memory.placements import Alone, AtEdge, Placement
-from devarray._memory.plan import Alignment, Plan, plan_for
+from devarray._memory.placements import Alone, AtEdge, Placement, Recycled
+from devarray._memory.plan import Plan, plan_for
 from devarray._memory.slabs import Slabs
 from devarray._settings import OFF, ON
 
@@ -28,43 +27,48 @@ class Stock:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._stream = gpu, Stream.from_handle(int(gpu.stream))
-        self._plain = sources.RecycledPlain()
         self._pool = sources.Pool(gpu) if gpu.has("MEMORY_POOLS_SUPPORTED") else None
-        self.slabs = Slabs(self._pool or self._plain)
-        self.plain_slabs = Slabs(self._plain)
+        backings = self._pool or sources.Plain(), sources.Plain()
+        # Each pair is for ordinary arrays, and for those that ask for plain memory.
+        self._recyclers = usual, plain = [sources.Recycler(backing) for backing in backings]
+        self.slabs, self.plain_slabs = Slabs(usual), Slabs(plain)
+        self._recycled = Recycled(usual), Recycled(plain)
+        self._exact = [Alone(backing) for backing in backings]  # a sanitizer must see each free
         self._pages = Pages(gpu)
-        self._at_edge, self._far_apart = AtEdge(self._pages), FarApart(self._pages)
+        self._at_edge = AtEdge(self._pages), AtEdge(self._pages, PLAIN_MEMORY)
+        self._far_apart = FarApart(self._pages)
         self._strict_budget = min(_MOST_STRICT_ARRAYS, gpu.memory // 4 // PAGE)
         self.fallbacks = 0  # arrays that got only guards under strict checks
 
-    def place(
-        self, layout: Layout, checks: str, alignment: Alignment, resource: MemoryResource | None
-    ) -> Spot:
-        """A place outside the slabs."""
-        guarded = plan_for(layout, OFF if checks == OFF else ON, alignment)
+    def place(self, plan: Plan, resource: MemoryResource | None) -> Spot:
+        """A place outside the slabs. It may take fewer checks than the plan has."""
+        layout, checks = plan.layout, plan.checks
         ours = resource is None or resource is PLAIN_MEMORY
         if not (ours or getattr(resource, "is_device_accessible", False)):
             raise TypeError(
                 f"memory_resource is {resource!r}; pass a cuda.core.MemoryResource whose memory "
                 "a device can access"
             )
+        strict = checks not in (OFF, ON)
+        guarded = plan_for(layout, ON, plan.alignment) if strict else plan
         if not layout.nbytes:
-            return _place(_NOWHERE, guarded)
-        if guarded.far_apart:
+            return _place(_NOWHERE, plan)
+        if plan.far_apart:
             return self._place_far_apart(guarded, ours)
         if not ours:
             slack = 0 if checks == OFF else ALIGNMENT - 1  # it may not align as CUDA does
-            return _place(
-                Alone(sources.Resource(self._gpu, resource, self._stream, slack)), guarded
-            )
-        strict = checks not in (OFF, ON)
-        if strict and self._pages.supported and len(self._at_edge.starts) < self._strict_budget:
+            source = sources.Resource(self._gpu, resource, self._stream, slack)
+            return _place(Alone(source), guarded)
+        if strict and self._pages.supported and self._has_strict_budget():
             with contextlib.suppress(CudaError):  # addresses can run out before memory does
-                return _place(self._at_edge, plan_for(layout, checks, alignment))
-        plain = sources.Plain() if checks == OFF else self._plain  # a sanitizer must see the frees
-        spot = _place(Alone(plain if resource is not None else self._pool or plain), guarded)
+                return _place(self._at_edge[resource is not None], plan)
+        placements = self._exact if checks == OFF else self._recycled
+        spot = _place(placements[resource is not None], guarded)
         self.fallbacks += strict
         return spot
+
+    def _has_strict_budget(self) -> bool:
+        return sum(len(placement.starts) for placement in self._at_edge) < self._strict_budget
 
     def _place_far_apart(self, plan: Plan, ours: bool) -> Spot:
         if not ours:
@@ -78,18 +82,20 @@ class Stock:
         return (
             self.slabs.start_of(address, base)
             or self.plain_slabs.start_of(address, base)
-            or self._at_edge.starts.get(base)
+            or self._at_edge[0].starts.get(base)
+            or self._at_edge[1].starts.get(base)
             or self._far_apart.starts.get(base)
             or base + -base % ALIGNMENT
         )
 
     @property
     def spare_bytes(self) -> int:
-        return self._plain.spare_bytes
+        return self._recyclers[0].spare_bytes + self._recyclers[1].spare_bytes
 
-    def trim_plain(self, keep: int) -> None:
+    def trim_spares(self, keep: int) -> None:
         """It may wait for the device."""
-        self._plain.trim(keep)
+        for recycler in self._recyclers:
+            recycler.trim(keep // 2 if all(r.spare_bytes for r in self._recyclers) else keep)
 
     def trim_slabs(self) -> None:
         """Needs the heap's lock."""
@@ -100,7 +106,9 @@ class Stock:
         """Give the driver what no block uses, down to `keep` bytes of each kind. It may wait."""
         if not keep:
             self._pages.trim()
-        self._plain.trim(keep)
+            for placement in (*self._at_edge, self._far_apart):
+                placement.trim()
+        self.trim_spares(keep)
         if self._pool:
             self._pool.trim(keep)
 

@@ -1,46 +1,40 @@
 """Which blocks a test could have reached, at a cost that earlier tests do not raise."""
 
-from collections import deque
-
-from devarray._layout import Layout
-from devarray._memory.block import Block, Origin, describe_origin
+from devarray._memory.block import RELEASED, Block
 
 # A caller may keep a pointer, so this many older blocks are checked after each test too.
 _RECENT = 64
 
 
 class Watchlist:
-    """The heap's lock guards it."""
+    """The heap's lock guards it, but for appending to `fresh`."""
 
     def __init__(self) -> None:
-        self.round = 0  # one for each check by a test runner
-        self.fresh: dict[Block, None] = {}  # their addresses left in this round
+        self.fresh: list[Block] = []  # their addresses left in this round
+        self._released = 0  # at most this many of those are gone
         # Those that tests made are kept apart, so that leaks do not push out fixtures' arrays.
         self._recent: tuple[dict[Block, None], ...] = ({}, {})
-        self._gone: deque[tuple[Layout, Origin]] = deque(maxlen=_RECENT)
 
-    def older(self) -> list[Block]:
-        return [block for recent in self._recent for block in recent if block not in self.fresh]
+    def reachable(self) -> tuple[list[Block], list[Block]]:
+        """The blocks of this round, and the older ones."""
+        fresh = {block: None for block in self.fresh[:] if block.state is not RELEASED}
+        older = [block for recent in self._recent for block in recent if block not in fresh]
+        return list(fresh), [block for block in older if block.state is not RELEASED]
 
-    def forget(self, block: Block) -> None:
-        if block in self.fresh:
-            del self.fresh[block]
-            self._gone.append((block.layout, block.origin))
-        if self.round:
-            self._recent[block.origin[2] is None].pop(block, None)
+    def note_released(self, count: int) -> None:
+        self._released += count
+        if self._released > len(self.fresh) // 2 + _RECENT:
+            # The latest stay, for the report of a fault through a stale pointer.
+            end = max(0, len(self.fresh) - _RECENT)
+            self.fresh[:end] = [block for block in self.fresh[:end] if block.state is not RELEASED]
+            self._released = 0
 
     def next_round(self) -> None:
-        for block in list(self.fresh):
+        fresh, older = self.reachable()
+        self._recent, self._released = ({}, {}), 0
+        self.fresh.clear()
+        for block in older + fresh:
             recent = self._recent[block.origin[2] is None]
-            recent.pop(block, None)
             recent[block] = None
             if len(recent) > _RECENT:
                 del recent[next(iter(recent))]
-        self.fresh.clear()
-        self._gone.clear()
-        self.round += 1
-
-    def describe(self) -> list[str]:
-        """Each array whose address left in this round."""
-        known = [*self._gone, *((block.layout, block.origin) for block in list(self.fresh))]
-        return [f"{layout}, {describe_origin(origin)}" for layout, origin in known]
