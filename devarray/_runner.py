@@ -94,13 +94,9 @@ def exposed() -> list[str]:
 
 def survivors(test: str) -> dict[int, str]:
     """A report for each allocation of `test` that is still in use, by the id of its record."""
-    return {
-        id(
-            block
-        ): f"leak: {block.layout} is still alive after the test\n  {block.describe_origin()}"
-        for heap in _heaps()
-        for block in heap.survivors(test)
-    }
+    blocks = [block for heap in _heaps() for block in heap.survivors(test)]
+    report = "leak: {} is still alive after the test\n  {}"
+    return {id(block): report.format(block.layout, block.describe_origin()) for block in blocks}
 
 
 def kept_by(obj: Any) -> list[object]:

@@ -237,8 +237,7 @@ def test_arrays_may_be_made_dropped_and_closed_inside(size, level, stream):
 
 
 @pytest.mark.needs_gpu(devices=2)
-def test_a_check_inside_leaves_it_valid_while_another_device_is_in_use(cuda_stream):
-    stream = cuda_stream
+def test_a_check_inside_leaves_it_valid_while_another_device_is_in_use(stream):
     array, _ = (DeviceArray.zeros(4, "u1", device=device) for device in (0, 1))
     with capture(stream):
         set_to(array, 1, stream)

@@ -362,3 +362,11 @@ def test_far_apart_memory_follows_the_array_and_not_its_span(shape):
         devarray.check()
     assert not trace.failed
     assert not any(map(is_mapped, pointers))
+
+
+def test_far_apart_does_not_run_out_of_addresses():
+    host = sample((2, 1), "S500")  # each spans terabytes
+    for _ in range(60):
+        array = with_layout(host, "far-apart")
+        array.data_ptr()
+    same(array.to_numpy(), host)

@@ -69,7 +69,8 @@ class Outbox:
 
         `home` stands for the driver's allocation there, as one copy cannot span two.
         """
-        # No call before the last line, so Ctrl-C cannot leave this half done.
+        run = [address, at, size]
+        # From here to the last line, neither Ctrl-C nor the collector can come in between.
         self.used = at + size
         self.pending = True
         if address == self._end and home is self._home and self._runs:
@@ -78,7 +79,7 @@ class Outbox:
         else:
             self._home = home
             self._end = address + size
-            self._runs.append([address, at, size])
+            self._runs.append(run)
 
     def send(self, parts: list[tuple[int, bytes]]) -> None:
         """Queue a copy of some bytes to each address. Needs the device current."""

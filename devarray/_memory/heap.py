@@ -330,9 +330,7 @@ class Heap:
         with self.gpu.stream_scope(previous):
             if pending != stream:
                 streams.order(pending, stream)
-        if hold:
-            hold.queue()
-        return bool(hold)
+        return hold is not None and self._queue_behind(hold)
 
     def claim(self, holder: object, block: Block) -> Lease:
         """One more lease on a block."""
@@ -504,8 +502,11 @@ class Heap:
         self.gpu.outbox.flush(wait)
 
     def _is_capturing(self, previous: int, stream: StreamRef | None) -> bool:
-        with self.gpu.stream_scope(previous):
-            return streams.is_capturing(stream)
+        for heap in self._peers:
+            with heap.gpu.current(), heap.gpu.stream_scope(previous):
+                if streams.is_capturing(stream if heap is self else None):
+                    return True
+        return False
 
     # Releasing
 
@@ -605,11 +606,13 @@ class Heap:
         self._watchlist.note_released(len(blocks))
         return others
 
-    def drain(self, *, keep_spares: bool = True) -> None:
-        """Wait for every device and release what is held back, unless a capture forbids that."""
+    def drain(self, *, keep_spares: bool = True) -> bool:
+        """Wait for every device and release what is held back. False if a capture forbids that."""
         with self.gpu.scope() as previous:
-            if not self._is_capturing(previous, None):
-                self._drain(previous, keep_spares=keep_spares)
+            if self._is_capturing(previous, None):
+                return False
+            self._drain(previous, keep_spares=keep_spares)
+        return True
 
     def _drain(
         self, previous: int, *, keep_spares: bool = True, spare_latest: bool = False
@@ -723,23 +726,22 @@ class Heap:
 
     def check(self, *, everything: bool, new_round: bool) -> None:
         """Drain, then inspect all exposed blocks, or those that this round could have reached."""
-        with self.gpu.scope() as previous:
-            if not (waited := self._try_to_drain(previous, end_captures=new_round)):
+        waited = self._try_to_drain(end_captures=new_round)
+        with self.gpu.scope():
+            if not waited:
                 self.release_holds()
                 streams.synchronize_uncaptured()
             self._inspect_reachable(everything, new_round and waited)
 
-    def _try_to_drain(self, previous: int, end_captures: bool) -> bool:
-        if self._is_capturing(previous, None):
-            return False
+    def _try_to_drain(self, end_captures: bool) -> bool:
         try:
-            self._drain(previous)
+            return self.drain()
         except CaptureError:  # on a stream that we could not see; the wait has invalidated it
             if not end_captures:
                 return False
+        with self.gpu.scope():
             streams.end_captures(streams.callers_handles())
-            return self._try_to_drain(previous, end_captures=False)
-        return True
+        return self._try_to_drain(end_captures=False)
 
     @_change
     def _inspect_reachable(self, everything: bool, new_round: bool) -> None:
@@ -788,7 +790,6 @@ class Heap:
                 usable = [block for block in digests if block.state in (LIVE, DROPPED)]
                 return [b for b in usable if contents.digest(self.gpu, b) != digests[b]]
 
-        self.wait_unless_capturing()
         self._settle()
         with self.gpu.scope():
             for block in itertools.chain(*self._watchlist.reachable()):
@@ -803,12 +804,26 @@ class Heap:
     # Holding
 
     def hold(self, stream: StreamRef, timeout: float) -> Hold:
-        with self.gpu.scope() as previous, self._lock:
-            self._gates.prepare()
-            with self.gpu.stream_scope(previous):
-                streams.refuse_capture(stream.handle)
-                self._holds.append(hold := Hold(stream, timeout, self._gates))
+        with self.gpu.scope() as previous:
+            return self._start_hold(stream, timeout, previous)
+
+    @_change
+    def _start_hold(self, stream: StreamRef, timeout: float, previous: int) -> Hold:
+        self._gates.prepare()
+        with self.gpu.stream_scope(previous):
+            streams.refuse_capture(stream.handle)
+            hold = Hold(stream, timeout, self._gates)
+            self._holds.append(hold)  # first, so that any wait from now on releases it
+            hold.start()
         return hold
+
+    @_change
+    def _queue_behind(self, hold: Hold, moves: Iterable[tuple[int, int, int]] = ()) -> bool:
+        """False if the hold has ended meanwhile."""
+        self.gpu.outbox.flush()
+        if is_on := hold in self._holds:
+            hold.queue(moves)
+        return is_on
 
     def is_holding(self, hold: Hold) -> bool:
         return hold in self._holds
@@ -839,28 +854,34 @@ class Heap:
         twin.block = self._make(twin, streams.default_stream(self.gpu), request, previous)
         block.from_empty = twin.block.from_empty
         moves = [(block.address + at, twin.block.address + at, size) for at, size in plan.runs()]
-        with self._lock:
-            self._flush()
-            if hold in self._holds:
-                hold.queue(moves)
-                hold.staged[block] = keepers = Holder(), twin
-                self.claim(keepers[0], block)
-                return block
-        for move in moves:  # it was released while we allocated
-            copies.copy_now(self.gpu, *move)
-        _take_over_contents(block, twin.block)
+        self.claim(keeper := Holder(), block)
+        self._locked(self._deliver, hold, moves, block, (keeper, twin))
         return block
 
+    def _deliver(
+        self,
+        hold: Hold,
+        moves: list[tuple[int, int, int]],
+        block: Block,
+        keepers: tuple[Holder, Holder],
+    ) -> None:
+        if self._queue_behind(hold, moves):
+            hold.staged[block] = keepers
+            return
+        for move in moves:
+            copies.copy_now(self.gpu, *move)
+        _take_over_contents(block, keepers[1].block)
+
+    @_change
     def _write_behind(self, block: Block, address: int, layout: Layout, host: np.ndarray) -> bool:
         """Change what a held stream will deliver, so that a test's set-up does not end the hold."""
-        with self._lock:
-            hold = next((hold for hold in self._holds if block in hold.staged), None)
-            if hold is None or block.checked != NEVER:
-                return False
-            address += hold.staged[block][1].block.address - block.address
-            with self.gpu.scope():
-                copies.upload(self.gpu, address, layout, host)
-            return hold.in_force  # after a time-out, it may have been too late
+        hold = next((hold for hold in self._holds if block in hold.staged), None)
+        if hold is None or block.checked != NEVER:
+            return False
+        address += hold.staged[block][1].block.address - block.address
+        with self.gpu.scope():
+            copies.upload(self.gpu, address, layout, host)
+        return hold.in_force  # after a time-out, it may have been too late
 
     def release_holds(self, *, warn: bool = True) -> None:
         """Release every hold on every device: any wait might depend on one."""

@@ -64,10 +64,16 @@ class Hold:
         self._gate.value = 0
         with Scope(self.context):
             self._marker = ok(cu.cuEventCreate(NO_TIMING))
-            self._cancel_timer = system.start_timer(ctypes.addressof(self._gate), timeout)
-            any_bit = cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_AND
-            gate = ctypes.addressof(self._gate)
-            ok(cu.cuStreamWaitValue32(stream.handle, gate, 0xFFFFFFFF, any_bit))
+        self._cancel_timer = system.start_timer(ctypes.addressof(self._gate), timeout)
+
+    def start(self) -> None:
+        gate, any_bit = self._gate, cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_AND
+        with Scope(self.context):
+            ok(
+                cu.cuStreamWaitValue32(
+                    self.stream.handle, ctypes.addressof(gate), 2**32 - 1, any_bit
+                )
+            )
         self.queue()
 
     @property

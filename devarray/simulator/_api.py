@@ -1,6 +1,7 @@
 """The path from a C call to its Python function."""
 
 import ctypes
+import gc
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -67,7 +68,10 @@ def call(d: Driver, entry: Entry, words: Sequence[int]) -> int:
     with d.lock:
         for trace in d.traces:
             trace.calls.append(name)
+        # A real driver runs no finalizer in a call. One that did could deadlock with `d.lock`.
+        collects = gc.isenabled()
         try:
+            gc.disable()
             if needs_init and not d.devices:
                 raise Refusal(Status.NOT_INITIALIZED)
             if needs_health and d.scheduler.fault:
@@ -78,6 +82,9 @@ def call(d: Driver, entry: Entry, words: Sequence[int]) -> int:
                 for trace in d.traces:
                     trace.failed.append(name)
             return status
+        finally:
+            if collects:
+                gc.enable()
     return 0
 
 
