@@ -1,10 +1,13 @@
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from cuda.core import PER_THREAD_DEFAULT_STREAM
+from cuda.bindings import driver as cu
+from cuda.core import LEGACY_DEFAULT_STREAM, PER_THREAD_DEFAULT_STREAM
 from support import memcpy, memset, peek, sample, sleep_holding_the_gil
+from test_ownership import at_call_boundary
 
 from devarray import DeviceArray
 from devarray.testing import HoldTimeoutWarning, assert_array_equal, hold
@@ -114,3 +117,103 @@ def test_another_threads_default_stream_is_not_held(cuda_stream):
     with hold(PER_THREAD_DEFAULT_STREAM, timeout=60), ThreadPoolExecutor(1) as pool:
         assert pool.submit(elsewhere).result() == bytes(4)
         assert elsewhere() != bytes(4)
+
+
+@pytest.mark.simulated
+def test_work_on_a_wrong_stream_gets_time_to_go_wrong(cuda_stream, monkeypatch):
+    """The simulator runs such work first anyway, so watch the pauses, on a clock of our own."""
+    pauses = []
+
+    def sleep(seconds):
+        is_held = all(cu.cuStreamQuery(cuda_stream.handle)[0] for _ in range(2))
+        pauses.append(seconds if is_held else 0)
+
+    def grace(launch_stream):
+        pauses.clear()
+        with hold(cuda_stream, timeout=60):
+            memset(DeviceArray.empty(4, "u1", stream=cuda_stream).data_ptr(), 1, 4, launch_stream)
+        return sum(pauses)
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    monkeypatch.setattr(time, "monotonic", lambda: sum(pauses))
+    assert grace(cuda_stream) > 0
+    assert grace(cuda_stream) < min(grace(LEGACY_DEFAULT_STREAM), grace(PER_THREAD_DEFAULT_STREAM))
+
+
+def test_a_write_after_the_time_out_still_arrives(cuda_stream):
+    hold(cuda_stream, timeout=0.3)
+    array = DeviceArray.zeros(4, "u1", stream=cuda_stream)
+    cuda_stream.sync()
+    with pytest.warns(HoldTimeoutWarning, match="let go after"):
+        array.fill(1)
+    assert array.to_numpy().tolist() == [1] * 4
+
+
+def nothing_is_made(stream):
+    pass
+
+
+def the_stream_is_forgotten(stream):
+    DeviceArray.zeros(4, "u1").data_ptr()
+
+
+def no_pointer_is_taken(stream):
+    DeviceArray.zeros(4, "u1", stream=stream)
+
+
+def a_read_comes_first(stream):
+    array = DeviceArray.zeros(4, "u1", stream=stream)
+    array.to_numpy()
+    array.data_ptr()
+
+
+@pytest.mark.parametrize(
+    "mistake", [nothing_is_made, the_stream_is_forgotten, no_pointer_is_taken, a_read_comes_first]
+)
+def test_a_hold_that_proved_nothing_says_so_once(mistake, cuda_stream):
+    earlier = DeviceArray.zeros(4, "u1", stream=cuda_stream)
+
+    def use():
+        with hold(cuda_stream, timeout=60):
+            earlier.data_ptr()
+            mistake(cuda_stream)
+
+    with pytest.warns(HoldTimeoutWarning, match="no array made on a held stream") as caught:
+        use()
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda array: array.data_ptr(),
+        lambda array: array[1:].__cuda_array_interface__,
+        lambda array: array.__dlpack__(stream=-1),
+    ],
+)
+def test_any_way_of_taking_a_pointer_counts(take, cuda_stream, recwarn):
+    with hold(cuda_stream, timeout=60):
+        take(DeviceArray.zeros(4, "u1", stream=cuda_stream))
+    assert not recwarn
+
+
+def test_a_failure_is_not_buried_under_the_warning(cuda_stream):
+    with pytest.raises(KeyError), hold(cuda_stream, timeout=60):
+        raise KeyError
+
+
+def test_a_finalizer_may_read_at_any_point_of_a_hold(cuda_stream):
+    other, count, reached = DeviceArray.zeros(4, "u1"), 0, True
+
+    def use():
+        with hold(cuda_stream, timeout=5):
+            array = DeviceArray.full(4, 1, "u1", stream=cuda_stream)
+            borrowed = DeviceArray.from_dlpack(array, stream=cuda_stream)
+        assert borrowed.to_numpy().tolist() == [1] * 4, count
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "no array made")  # the read may end the hold early
+        while reached:
+            count += 1
+            reached = at_call_boundary(count, other.to_numpy, use)
+    assert count > 20
