@@ -31,6 +31,9 @@ def environment_for(folder):
         # Wine 8's C runtime lacks functions that NumPy calls, so use the one beside Python.
         # The rest stop Wine from opening dialogs (.NET, a browser, a debugger) and adding menus.
         "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedbg.exe,winemenubuilder.exe=",
+        # The suite starts hundreds of processes, so keep bytecode, apart from the host's.
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": windows_path(folder / "bytecode"),
         "VENV": windows_path(folder / "venv"),
         "CC": f'"{windows_path(python)}" "{windows_path(bridge)}" {COMPILER}',
     }
