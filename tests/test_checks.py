@@ -215,6 +215,7 @@ def test_overhead_is_small_and_holes_are_reused():
     assert overhead < 1024 * len(kept) + (8 << 20)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no resource module")
 def test_a_million_dropped_arrays_leave_memory_flat():
     script = """
         import resource
@@ -271,6 +272,7 @@ def test_the_thread_that_reads_the_array_gets_the_report(size, cuda_stream_facto
         sys.setswitchinterval(interval)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot delete the working directory")
 def test_a_report_needs_no_working_directory(cuda_stream, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tmp_path.rmdir()

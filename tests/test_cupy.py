@@ -433,7 +433,7 @@ def test_random(cp):
             cp.random.RandomState(1).uniform(size=(2, 3)),
         ]  # fmt: skip
 
-    assert [draw.dtype.char for draw in draws()] == list("ffffhid")
+    assert [draw.dtype for draw in draws()] == [np.dtype(code) for code in "ffffhid"]
     for first, second in zip(draws(), draws(), strict=True):
         assert first.shape == (2, 3)
         same(first.get(), second.get())

@@ -107,6 +107,8 @@ def test_an_import_is_ready_on_any_stream(bare, cuda_stream_factory):
 
 @pytest.mark.parametrize("dtype", [PACKED, "S3", "M8[s]", ">i4", "g", "V2"], ids=str)
 def test_dtypes_that_dlpack_lacks(dtype):
+    if np.dtype(dtype) == np.float64:
+        pytest.skip("long double is double on Windows")
     with pytest.raises(BufferError, match="cannot represent dtype"):
         DeviceArray.zeros(1, dtype).__dlpack__(**NEW)
 

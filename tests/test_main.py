@@ -1,17 +1,12 @@
 """`python -m devarray`, and the README's example."""
 
-import os
 import re
-import subprocess
-import sys
 
-from support import HERE, run_python
+from support import HERE, run_child, run_python
 
 
 def report(**environment):
-    environment = {**os.environ, "DEVARRAY_SIMULATE": "0", **environment}
-    command = [sys.executable, "-m", "devarray"]
-    return subprocess.run(command, env=environment, capture_output=True, text=True)
+    return run_child("-m", "devarray", **{"DEVARRAY_SIMULATE": "0", **environment})
 
 
 def test_the_report_ends_with_the_planted_bugs():
@@ -32,11 +27,11 @@ def test_a_driver_with_no_gpu_is_not_a_broken_install():
     assert re.search("none was found.*round trip.*ok", run_python(script), re.S)
 
 
-def test_every_problem_is_listed_with_its_fix(tmp_path):
-    (tmp_path / "libcuda.so.1").write_text("not a library")
+def test_every_problem_is_listed_with_its_fix(tmp_path, driver_path):
+    driver_path.write_text("not a library")
     (tmp_path / "cuda_core-1.1.0.dist-info").mkdir()
     (tmp_path / "cuda_core-1.1.0.dist-info/METADATA").write_text("Name: cuda-core\nVersion: 1.1.0")
-    result = report(LD_LIBRARY_PATH=str(tmp_path), PYTHONPATH=str(tmp_path))
+    result = report(PYTHONPATH=str(tmp_path))
     assert result.returncode == 1
     assert "cuda-core 1.1.0 is too old; run: pip install --upgrade" in result.stderr
     assert "the CUDA driver does not load" in result.stderr
@@ -52,6 +47,7 @@ def test_a_driver_older_than_the_bindings_is_a_broken_install():
 
 
 def test_the_readme_example_passes(pytester):
-    example = re.search("```python\n(.*?)```", (HERE.parent / "README.md").read_text(), re.S)[1]
+    readme = (HERE.parent / "README.md").read_text("utf-8")
+    example = re.search("```python\n(.*?)```", readme, re.S)[1]
     pytester.makepyfile(example)
     pytester.runpytest_subprocess().assert_outcomes(passed=1)

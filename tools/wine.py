@@ -63,12 +63,9 @@ def main(folder, *arguments):
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        bufsize=0,
     ) as process:
         process.stdin.close()
-        while output := process.stdout.read(4096):
-            sys.stdout.buffer.write(output)
-            sys.stdout.flush()
+        subprocess.run(["cat"], stdin=process.stdout)
     sys.exit(process.returncode)
 
 
