@@ -32,41 +32,12 @@ from devarray._memory.heaps import heaps, in_use
 from devarray._memory.placements import Loan
 
 __all__ = [
-    "PLAIN_MEMORY",
-    "Allocation",
-    "CudaError",
-    "Shape",
-    "StreamLike",
-    "activate",
-    "address_of",
-    "allocation_of",
-    "as_device_array",
-    "came_from_empty",
-    "copy_of",
-    "current_ordinal",
-    "describe_unwritten",
-    "holds_poison",
-    "in_context",
-    "live_sizes",
-    "new_event",
-    "new_stream",
-    "ok",
-    "ordinal_of",
-    "parse_shape",
-    "plainly_equal",
-    "poison_report",
-    "read_elements",
-    "relayout",
-    "release_holds",
-    "release_memory",
-    "require_devices",
-    "skeleton",
-    "stream_handle",
-    "view",
-    "wait",
-    "wrap_pointer",
-    "write",
-    "write_elements",
+    "PLAIN_MEMORY", "Allocation", "CudaError", "Shape", "StreamLike", "activate", "address_of",
+    "allocation_of", "as_device_array", "came_from_empty", "copy_of", "current_ordinal",
+    "describe_unwritten", "holds_poison", "in_context", "live_sizes", "new_event", "new_stream",
+    "ok", "ordinal_of", "parse_shape", "plainly_equal", "poison_report", "read_elements",
+    "relayout", "release_holds", "release_memory", "require_devices", "skeleton", "stream_handle",
+    "view", "wait", "wrap_pointer", "write", "write_elements",
 ]  # fmt: skip
 
 
@@ -170,8 +141,12 @@ def read_elements(a: DeviceArray, byte_offsets: np.ndarray) -> np.ndarray:
 
 def write_elements(a: DeviceArray, byte_offsets: np.ndarray, values: np.ndarray) -> None:
     """Write only the elements at these 1-d int64 offsets from the first. Later ones win."""
-    block = a._writable()
-    if shares_padding(block, a.dtype):
+    block, steps = a._writable(), np.diff(byte_offsets)
+    if len(steps) > 1 and abs(steps[0]) >= a.itemsize and (steps == steps[0]).all():
+        layout = _layout.strided(values.shape, a.dtype, (int(steps[0]),))
+        with a._view(int(byte_offsets[0]), layout)._temporary() as evenly_spaced:
+            evenly_spaced._write(values)
+    elif shares_padding(block, a.dtype):
         for name in a.dtype.names or ():
             field = a.dtype[name]
             start, _ = _views.index(a._layout, name) or (0, None)

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import itertools
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -281,6 +282,8 @@ def test_half_floats_add_up_in_float32(cp):
     totals = ones.sum(axis=0), cp.nansum(ones, 0), cp.add.reduce(ones), ones.sum(0, None, out)
     for total in (*totals, out, ones.astype("f4").sum(0, "e"), cp.einsum("ij->j", ones)):
         same(total.get(), np.full(2, 4096, "e"))
+    same(ones.astype("f4").sum(0, dtype="<f2").get(), np.full(2, 4096, "e"))
+    assert ones.sum(0, dtype="e", out=cp.empty(2, "f4")).tolist() == [4096] * 2
     same(cp.nanmean(ones, 0).get(), np.ones(2, "e"))
     same(cp.linalg.norm(ones, axis=0).get(), np.full(2, 64, "e"))
     same(cp.asarray([[256] * 2, [256] * 2, [2**-8] * 2], "e").prod(0).get(), np.full(2, 256, "e"))
@@ -289,7 +292,10 @@ def test_half_floats_add_up_in_float32(cp):
 CASTS = """
     b[...] = a.astype(b.dtype); b[...] = xp.array([a], b.dtype)[0]; b[...] = a; b[[0, 1, 2, 3]] = a;
     b.flat[:] = a; xp.copyto(b, a, "unsafe"); xp.copyto(b, a, "unsafe", xp.ones(4, bool));
-    xp.multiply(a, 1, out=b, casting="unsafe"); b[...] = xp.full(4, a, b.dtype)
+    xp.multiply(a, 1, out=b, casting="unsafe"); b[...] = xp.full(4, a, b.dtype);
+    b[...] = xp.concatenate([a], dtype=b.dtype, casting="unsafe");
+    b[...] = xp.multiply(a, a.dtype.type(1), dtype=b.dtype, casting="unsafe");
+    b[...] = a[:, None].sum(1, dtype=b.dtype); xp.put_along_axis(b, xp.arange(4), a, 0)
 """
 
 
@@ -306,6 +312,9 @@ def test_floats_saturate_as_integers(cp, statement):
         exec(statement, {"xp": cp, "a": a, "b": b})
         assert b.tolist() == expected
     assert cp.full(1, 1e30, "i4").tolist() == [top - 1]
+    square = cp.ones((2, 2), "i4")
+    cp.fill_diagonal(square, cp.asarray([np.nan, 1e30], "f4"))
+    assert square.tolist() == [[0, 1], [1, top - 1]]
 
 
 def test_negative_powers_and_floor_division(cp):
@@ -313,6 +322,7 @@ def test_negative_powers_and_floor_division(cp):
     same((bases**-1).get(), np.array([0, 1, -1, 0, 0], "i2"))
     assert cp.power(bases, cp.asarray([3, -2, -2, -2, -2])).tolist() == [8, 1, 1, 0, 0]
     assert (2**bases).tolist() == [4, 2, 0, 1, 0]
+    same(cp.reciprocal(bases.astype("i8")).get(), np.array([0, 1, -1, 0, 0], "i8"))
     bases **= -3
     assert bases.tolist() == [0, 1, -1, 0, 0]
     one = cp.ones(1)
@@ -331,6 +341,19 @@ def test_types_that_no_gpu_has_are_refused(cp, dtype):
         cp.asarray(np.zeros(2, dtype))
     with pytest.raises(ValueError, match="Unsupported dtype"):
         cp.zeros(2).astype(dtype)
+    if dtype in "gGO":
+        with pytest.raises(ValueError, match="Unsupported dtype"):
+            cp.array(np.zeros(2, dtype))
+
+
+@pytest.mark.filterwarnings("ignore:.*[Dd][Ll][Pp]ack")
+def test_older_spellings(cp):
+    assert (cp.float_, cp.complex_) == (np.float64, np.complex128)
+    assert cp.ComplexWarning is np.exceptions.ComplexWarning
+    array = cp.arange(3)
+    assert cp.fromDlpack(array.toDlpack()).data.ptr == array.data.ptr
+    with pytest.raises(cp.AxisError):
+        array.sum(1)
 
 
 def test_argmax_takes_a_dtype(cp):
@@ -500,7 +523,7 @@ def test_a_graph_runs_when_it_is_launched(cp):
         stream.launch_host_func(calls.append, 1)
         graph = stream.end_capture()
     assert (stream.is_capturing(), output.tolist(), calls) == (False, [0] * 4, [])
-    graph.upload(stream), graph.launch(stream), graph.launch(stream)
+    graph.launch(stream), graph.launch(stream)
     stream.synchronize()
     assert (output.tolist(), calls) == ([0, 1, 2, 3], [1, 1])
     with pytest.raises(RuntimeError, match="cannot capture on the default"):
@@ -543,10 +566,12 @@ def test_arrays_have_ipc_handles(cp, size):
 
 
 @pytest.mark.needs_gpu(devices=2)
-def test_peer_access_covers_arrays(cp):
+@pytest.mark.parametrize("checks", ["on", "strict", "strict-start"])
+def test_peer_access_covers_arrays(cp, checks):
     if not cp.cuda.runtime.deviceCanAccessPeer(0, 1):
         pytest.skip("these devices are not peers")
-    run_python(f"""
+    run_python(
+        f"""
         import {cp.__name__} as cp
         runtime = cp.cuda.runtime
         with cp.cuda.Device(1):
@@ -559,7 +584,9 @@ def test_peer_access_covers_arrays(cp):
         assert array.tolist() == [7] * 4
         with pytest.raises(runtime.CUDARuntimeError, match="cudaErrorPeerAccessAlreadyEnabled"):
             runtime.deviceEnablePeerAccess(1)
-    """)
+    """,
+        DEVARRAY_CHECKS=checks,
+    )
 
 
 def test_a_broken_capture_ends_with_an_error(cp):
@@ -659,6 +686,26 @@ def test_arrays_as_values(cp, tmp_path):
     cp.savez(tmp_path / "saved", x=array)
     with cp.load(tmp_path / "saved.npz") as saved:
         assert type(saved["x"]) is type(pickle.loads(array.dumps())) is cp.ndarray
+
+
+@pytest.mark.parametrize("index", [[1, 4, 7], [8, 6, 4, 2], [3, 4, 5], [0, 2, 5]])
+def test_index_writes_with_and_without_even_spacing(cp, index):
+    host = sample((10, 3), "i2")
+    array = cp.asarray(host)
+    for target in (host, array):
+        target[::-1][index, 1] = 7
+        target[:, 2][index] = target[: len(index), 0]
+    same(array.get(), host)
+
+
+def test_shared_memory_is_found_as_numpy_finds_it(cp):
+    keys = np.s_[::2], np.s_[1::2], np.s_[:2], np.s_[:1:-1], np.s_[:, 1], np.s_[1, 2, ...]
+    array = cp.asarray(HOST)
+    for first, second in itertools.product(keys, repeat=2):
+        for name in ("shares_memory", "may_share_memory"):
+            expected = getattr(np, name)(HOST[first], HOST[second])
+            assert bool(getattr(cp, name)(array[first], array[second])) == expected
+    assert not cp.may_share_memory(cp.empty(0), cp.empty(0))
 
 
 def test_threads_may_write_different_elements(cp):

@@ -266,6 +266,57 @@ def test_an_old_pickle_loads():
     testing.assert_array_equal(array, np.arange(6, dtype="i2").reshape(2, 3))
 
 
+class PickledAs:
+    """Release 0.1.0 pickled an array of any dtype as this does."""
+
+    def __init__(self, host):
+        self.host = host
+
+    def __reduce__(self):
+        return cp.array, (self.host,)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [*"?efgG", "S5", "U3", "V7", "M8[ns]", "M8", "m8[5s]", "g,S3,M8[s]", [], ("i4", "i2,i2"),
+     "bfloat16", "float8_e4m3fn", "int4"],
+    ids=str,
+)  # fmt: skip
+def test_pickles_of_any_dtype_load(dtype):
+    if dtype in ("bfloat16", "float8_e4m3fn", "int4"):
+        dtype = getattr(pytest.importorskip("ml_dtypes"), dtype)
+    whole = np.ndarray((2, 3), dtype, np.random.default_rng(0).integers(2, size=400, dtype="u1"))
+    for host in (whole, whole.T, whole[1, 2, ...], whole[:0]):
+        for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
+            loaded = pickle.loads(pickle.dumps(PickledAs(host), protocol))
+            for array in (loaded, pickle.loads(pickle.dumps(loaded, protocol))):
+                assert (type(array), array.dtype, array.shape) == (cp.ndarray, dtype, host.shape)
+                assert array.get().tobytes() == host.tobytes()
+                assert not host.nbytes or array.strides == host.strides
+
+
+def test_arrays_of_float8_can_be_made():
+    float8 = pytest.importorskip("ml_dtypes").float8_e4m3fn
+    for array in (cp.ones(2, float8), cp.asarray(np.ones(2, float8)), cp.ones(2).astype(float8)):
+        assert (array.dtype, array.astype("f4").tolist()) == (float8, [1, 1])
+
+
+def test_elapsed_time_waits_for_its_events():
+    stream = cp.cuda.Stream()
+    assert cp.cuda.get_elapsed_time(stream.record(), stream.record()) >= 0
+
+
+@pytest.mark.simulated
+def test_an_evenly_spaced_write_takes_few_calls_and_spares_the_gaps():
+    array, mask = cp.zeros(40_000, "i4"), np.arange(40_000) % 4 == 1
+    devarray.check()
+    with simulator.trace() as trace:
+        array[mask] = 7
+    assert len(trace.calls) < 50
+    assert trace.copied <= 40_000
+    assert (array.get() == 7 * mask).all()
+
+
 def test_public_names_have_docstrings():
     modules = cp, cp.cuda, cp.cuda.runtime, cp.random, cp.testing
     public = {name: getattr(cp, name) for name in cp.__all__}

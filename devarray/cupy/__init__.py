@@ -36,7 +36,7 @@ from devarray.cupy.cuda.pinned_memory import get_default_pinned_memory_pool
 __version__ = "14.0.0"
 __all__ = [
     "array", "asanyarray", "asarray", "ascontiguousarray", "asfortranarray", "asnumpy", "copy",
-    "cuda", "empty", "empty_like", "from_dlpack", "full", "full_like", "fuse",
+    "cuda", "empty", "empty_like", "fromDlpack", "from_dlpack", "full", "full_like", "fuse",
     "get_array_module", "get_default_memory_pool", "get_default_pinned_memory_pool",
     "is_available", "ndarray", "ones", "ones_like", "random", "require", "testing", "zeros",
     "zeros_like",
@@ -54,6 +54,9 @@ _NEED_A_COMPILER = {
     "ReductionKernel": "use .sum() and the like, or cuda.compute",
     "vectorize": "use numpy.vectorize on cp.asnumpy(array)",
 }
+
+float_, complex_, fromDlpack = np.float64, np.complex128, from_dlpack
+AxisError, ComplexWarning = np.exceptions.AxisError, np.exceptions.ComplexWarning
 
 typing = _namespace.module("typing", ArrayLike=Any, DTypeLike=Any, NDArray=ndarray)
 linalg = _namespace.forwarding("linalg", np.linalg)

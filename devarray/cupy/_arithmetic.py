@@ -1,6 +1,6 @@
 """Where CuPy's kernels and NumPy disagree, worked out on host arrays."""
 
-import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,23 +8,23 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 NUMBERS = frozenset(map(np.dtype, "?bhilqBHILQefdFD"))
-_ACCUMULATING = {
-    "accumulate", "average", "cumprod", "cumsum", "einsum", "mean", "nancumprod", "nancumsum",
-    "nanmean", "nanprod", "nanstd", "nansum", "nanvar", "norm", "prod", "reduce", "reduceat", "std",
-    "sum", "trace", "trapezoid", "var",
-}  # fmt: skip
+_USER_DEFINED = 2
+_SUMMING = re.compile("(sum|prod|reduce|reduceat|accumulate|trace)$")
+_AVERAGING = re.compile("(mean|average|std|var|norm|trapezoid)$")
+# These store an argument, with this position and name, in their first.
+_STORING = {"fill_diagonal": (1, "val"), "place": (2, "vals"), "put_along_axis": (2, "values")}
 
 
 def supported(spelling: DTypeLike | None) -> np.dtype:
-    """The dtype, if CuPy makes arrays of it: a number that GPUs have, or a record."""
+    """The dtype, if it is a number that GPUs have, one of ml_dtypes, or a record."""
     dtype = np.dtype(spelling)
-    if dtype in NUMBERS or dtype.name == "bfloat16":
+    if dtype in NUMBERS or dtype.isbuiltin == _USER_DEFINED:
         return dtype
     if issubclass(dtype.type, np.void) and dtype.itemsize and not (dtype.shape or dtype.hasobject):
         return dtype
     raise ValueError(
         f"Unsupported dtype {dtype}, as in CuPy; use bool or a number of at most 64 bits in native "
-        "byte order, or a DeviceArray"
+        "byte-order, or a DeviceArray"
     )
 
 
@@ -43,25 +43,38 @@ def cast(value: ArrayLike, dtype: np.dtype) -> np.ndarray:
     return result.astype(dtype, copy=False)
 
 
-def as_on_a_gpu(function: Callable, name: str) -> Callable:
-    """NumPy's `function`, changed to give CuPy's values."""
+def compute(function: Callable, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Call NumPy's `function`, changed to give CuPy's values."""
+    __tracebackhide__ = True
+    summing, dtype = _SUMMING.search(name), kwargs.get("dtype")
+    casts_operands = kwargs.get("casting") == "unsafe" or (summing and not name.startswith("nan"))
+    if name in _STORING and args:
+        position, keyword = _STORING[name]
+        args = tuple(_as(x, args[0].dtype) if i == position else x for i, x in enumerate(args))
+        kwargs = {key: _as(x, args[0].dtype) if key == keyword else x for key, x in kwargs.items()}
+    elif dtype is not None and casts_operands:
+        count = getattr(function, "nin", 1)
+        args = (*_as(args[:count], np.dtype(dtype)), *args[count:])
     if isinstance(function, np.ufunc):
-        return functools.partial(_elementwise, function)
-    if name in _ACCUMULATING:
-        return functools.partial(_accumulate, function)
-    return functools.partial(_stable_argsort, function) if name == "argsort" else function
-
-
-def _stable_argsort(function: Callable, /, *args: Any, **kwargs: Any) -> np.ndarray:
-    if len(args) < 3 and kwargs.get("kind") is None and "stable" not in kwargs:
+        return _elementwise(function, *args, **kwargs)
+    if summing or _AVERAGING.search(name):
+        return _accumulate(function, *args, **kwargs)
+    if name == "argsort" and len(args) < 3 and not kwargs.get("kind") and "stable" not in kwargs:
         kwargs["kind"] = "stable"
     return function(*args, **kwargs)
+
+
+def _as(value: Any, dtype: np.dtype) -> Any:
+    """Cast the arrays in `value` to an integer type before NumPy does so in its own way."""
+    if isinstance(value, list | tuple):
+        return [_as(part, dtype) for part in value]
+    return cast(value, dtype) if isinstance(value, np.ndarray) and dtype.kind in "iu" else value
 
 
 def _is_half(value: object) -> bool:
     """Whether this is an array of a 16-bit float, or a spelling of one."""
     if isinstance(value, str):
-        return value in ("e", "f2", "float16", "half", "bfloat16")
+        return value.lstrip("<=") in ("e", "f2", "float16", "half", "bfloat16")
     kind = value.dtype.type if isinstance(value, np.ndarray) else getattr(value, "type", value)
     return isinstance(kind, type) and kind.__name__ in ("float16", "bfloat16")
 
@@ -76,7 +89,8 @@ def _accumulate(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     """16-bit floats add up in float32."""
     if not any(map(_is_half, (*args, *kwargs.values()))):
         return function(*args, **kwargs)
-    values = function(*map(_widened, args), **{key: _widened(kwargs[key]) for key in kwargs})
+    named = {key: _widened(value) for key, value in kwargs.items() if key != "out"}
+    values = function(*map(_widened, args), **named)
     return _overwritten(function(*args, **kwargs), values)
 
 
@@ -92,6 +106,11 @@ def _elementwise(ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
             working = np.promote_types(dtype, np.float32)
             operands = (np.asarray(x, dtype).astype(working, copy=False) for x in inputs)
             values = _FLOAT_DIVISIONS[ufunc](*operands)
+    elif (
+        ufunc is np.reciprocal
+        and np.result_type(inputs[0] if dtype is None else dtype).kind in "iu"
+    ):
+        values = np.where(abs(inputs[0]) == 1, inputs[0], 0)
     if values is None and kwargs.get("casting") == "unsafe":
         values = ufunc(*inputs, dtype=dtype, casting="unsafe")
     result = ufunc(*inputs, *outputs, **kwargs)

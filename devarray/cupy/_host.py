@@ -120,7 +120,7 @@ def call(cls: type[DeviceArray], function: Callable, /, *args: Any, **kwargs: An
         scalars = [(host, host.tobytes()) for _, host in mirrors.pairs.values() if not host.ndim]
 
         with np.errstate(all="ignore"):  # a GPU neither warns nor raises
-            result = _arithmetic.as_on_a_gpu(function, name)(*args, **kwargs)
+            result = _arithmetic.compute(function, name, args, kwargs)
 
         # NumPy returns what it was told to write to.
         written = [host for host in _flattened([result]) if any(host is x for x in others)]

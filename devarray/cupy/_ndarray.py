@@ -295,13 +295,23 @@ def array(
             raise ValueError("Unable to avoid copy while creating an array as requested")
         if result is None:
             in_order = order if isinstance(obj, np.ndarray) or order == "F" else "C"
-            result = _placement.upload(ndarray, _indexing.host_values(obj, dtype, in_order))
+            host = _indexing.host_values(obj, dtype, in_order)
+            any_dtype = bool(copy) and dtype is None and _may_be_unpickled(obj)
+            result = _placement.upload(ndarray, host, any_dtype=any_dtype)
         else:
             result = _converted(result, result.dtype if dtype is None else dtype, order)
     return result[(None,) * (ndmin - result.ndim)] if ndmin > result.ndim else result
 
 
 array.__module__ = "devarray.cupy"  # pickles name this function, so give its public home
+
+
+def _may_be_unpickled(obj: object) -> bool:
+    """A pickle is a call of array(host), and must open whatever its dtype.
+
+    Its dtype is a private copy, which tells it from a new longdouble array, but not from strings.
+    """
+    return type(obj) is np.ndarray and not (obj.dtype.isbuiltin or obj.dtype.hasobject)
 
 
 def _suits(a: ndarray, dtype: np.dtype | None, order: str) -> bool:

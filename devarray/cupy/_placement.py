@@ -33,10 +33,10 @@ def create(make: Callable[..., Array], *args: Any, **options: Any) -> Array:
     return array
 
 
-def upload(cls: type[Array], host: np.ndarray) -> Array:
+def upload(cls: type[Array], host: np.ndarray, *, any_dtype: bool = False) -> Array:
     if host.dtype not in NUMBERS:
         native = host.dtype if host.dtype.isnative else host.dtype.newbyteorder("=")
-        host = host.astype(supported(native), copy=False)
+        host = host.astype(native if any_dtype else supported(native), copy=False)
     return create(cls.from_numpy, host)
 
 

@@ -1,21 +1,14 @@
 """Which elements an index selects, as byte offsets, at a cost that follows their number."""
 
 import itertools
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 
-def offsets_of(skeleton: np.ndarray) -> np.ndarray:
-    """Where each element lies, relative to the first."""
-    axes = zip(skeleton.shape, skeleton.strides, strict=True)
-    return _grid(np.arange(length) * stride for length, stride in axes)
-
-
 def select(skeleton: np.ndarray, key: object) -> np.ndarray:
-    """`offsets_of(skeleton)[key]`, where integer arrays wrap around as they do in CuPy."""
+    """The offset of each element of `skeleton[key]`. Integer arrays wrap around, as in CuPy."""
     items = [_as_array(item) for item in (key if isinstance(key, tuple) else (key,))]
     # NumPy finds all that is wrong with the key.
     skeleton[tuple(np.zeros_like(item) if _kind(item) in "iu" else item for item in items)]
@@ -54,7 +47,7 @@ def select(skeleton: np.ndarray, key: object) -> np.ndarray:
     if carrier:
         tables[carrier[0]] = picked.ravel()
         shrunk[carrier[1]] = np.arange(picked.size).reshape(picked.shape)
-    return np.asarray(_grid(tables)[tuple(shrunk)])
+    return np.asarray(np.asarray(sum(np.ix_(*tables)), np.int64)[tuple(shrunk)])
 
 
 def select_flat(skeleton: np.ndarray, indices: ArrayLike, mode: str) -> np.ndarray:
@@ -88,7 +81,3 @@ def _as_array(item: Any) -> Any:
 
 def _kind(item: object) -> str:
     return item.dtype.kind if isinstance(item, np.ndarray) else "-"
-
-
-def _grid(tables: Iterable[np.ndarray]) -> np.ndarray:
-    return np.asarray(sum(np.ix_(*tables)), np.int64)

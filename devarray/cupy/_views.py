@@ -1,6 +1,7 @@
 """Functions that give or compare views. NumPy works them out on a skeleton, so no data moves."""
 
 import inspect
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from devarray import _extend
 from devarray._extend import Shape
-from devarray.cupy import _host, _selection
+from devarray.cupy import _host
 from devarray.cupy._creation import asarray
 from devarray.cupy._ndarray import ndarray
 from devarray.cupy._placement import on_device
@@ -65,33 +66,18 @@ def _reshape(
     return in_place(a).reshape(newshape if shape is None else shape, order=order, copy=copy)
 
 
-def _bounds(a: ndarray) -> tuple[int, int]:
-    reaches = [(length - 1) * stride for length, stride in zip(a.shape, a.strides, strict=True)]
-    first = _extend.address_of(a)
-    low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-    return first + low, first + high + a.itemsize
+def _at_its_address(value: object) -> object:
+    """A host array over a device array's addresses. To read or print it is to crash."""
+    if (a := on_device(ndarray, value)) is None:
+        return value
+    interface = {"shape": a.shape, "strides": a.strides, "typestr": f"V{a.itemsize}", "version": 3}
+    interface["data"] = _extend.address_of(a) or 1, True
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
-def _may_share_memory(a: object, b: object, max_work: object = None) -> bool:
-    first, second = on_device(ndarray, a), on_device(ndarray, b)
-    if first is None or second is None:
-        return first is second and np.may_share_memory(a, b)
-    (a_low, a_high), (b_low, b_high) = _bounds(first), _bounds(second)
-    return bool(first.size and second.size) and a_low < b_high and b_low < a_high
-
-
-def _shares_memory(a: Any, b: Any, max_work: object = None) -> bool:
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        return np.shares_memory(a, b)
-    if not (overlap := _may_share_memory(a, b)) or max_work == "MAY_SHARE_BOUNDS":
-        return overlap
-    a, b = in_place(a), in_place(b)
-    ours, theirs = (
-        np.sort(_selection.offsets_of(_extend.skeleton(x)) + _extend.address_of(x), None)
-        for x in (a, b)
-    )
-    reaching = np.searchsorted(theirs, ours - b.itemsize, "right")
-    return bool((reaching < np.searchsorted(theirs, ours + a.itemsize)).any())
+def _shares_memory(a: object, b: object, max_work: object = None) -> bool:
+    compare = np.may_share_memory if max_work == "MAY_SHARE_BOUNDS" else np.shares_memory
+    return compare(_at_its_address(a), _at_its_address(b))
 
 
 FUNCTIONS: dict[str, Callable] = {
@@ -108,7 +94,7 @@ FUNCTIONS |= {
     "flip": on_skeleton(lambda m, axis=None: np.flip(m, axis) if m.ndim else m),
     "imag": lambda val: in_place(val).imag,
     "isfortran": lambda a: a.flags.f_contiguous and not a.flags.c_contiguous,
-    "may_share_memory": _may_share_memory,
+    "may_share_memory": lambda a, b, max_work=None: _shares_memory(a, b, "MAY_SHARE_BOUNDS"),
     "ravel": lambda a, order="C": in_place(a).ravel(order),
     "real": lambda val: in_place(val).real,
     "reshape": _reshape,

@@ -224,10 +224,6 @@ class Graph:
         """Queue the work on `stream`, by default the current one."""
         runtime._call(cu.cuGraphLaunch, self.graphExec, handle_of(stream))
 
-    def upload(self, stream: StreamLike | None = None) -> None:
-        """Prepare for a quick first launch."""
-        runtime._call(cu.cuGraphUpload, self.graphExec, handle_of(stream))
-
 
 class Event:
     """A point in a stream's work."""
@@ -260,5 +256,7 @@ class Event:
 
 
 def get_elapsed_time(start_event: Event, end_event: Event) -> float:
-    """The milliseconds between two finished events."""
+    """The milliseconds between two events, once both have finished."""
+    start_event.synchronize()
+    end_event.synchronize()
     return runtime._call(cu.cuEventElapsedTime, start_event.ptr, end_event.ptr)
