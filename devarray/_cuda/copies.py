@@ -21,7 +21,7 @@ from devarray._patterns import tile
 _DIRECT_UPLOAD, _DIRECT_DOWNLOAD = 64 << 10, LARGE_BUFFER
 # A driver call takes as long as moving this many bytes.
 WORTH_A_CALL = 32 << 10
-_SEED = 32 << 10
+_SEED = 64 << 10
 _MEMSETS = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
 
 Range = tuple[int, int]  # address, size
@@ -145,25 +145,26 @@ def download(gpu: Gpu, address: int, layout: Layout, host: np.ndarray, held: boo
 
 def fill(gpu: Gpu, address: int, size: int, pattern: bytes) -> None:
     """Queue the repetition of `pattern` over contiguous bytes, and do not wait."""
-    unit, seed = _prepared(pattern)
+    unit, seed, seed_address = _prepared(pattern)
     if unit and not (address | size) % unit:
         word = int.from_bytes(pattern[:unit], "little")
         ok(_MEMSETS[unit](address, word, size // unit, gpu.stream))
         return
     done = min(size, len(seed))
     # The driver has read pageable memory by the time that it returns.
-    ok(cu.cuMemcpyAsync(address, address_of(seed), done, gpu.stream))
+    ok(cu.cuMemcpyAsync(address, seed_address, done, gpu.stream))
     while done < size:
         ok(cu.cuMemcpyAsync(address + done, address, min(done, size - done), gpu.stream))
         done *= 2
 
 
 @functools.lru_cache(32)
-def _prepared(pattern: bytes) -> tuple[int, np.ndarray]:
-    """The narrowest memset that can write `pattern`, or 0, and some repetitions of it."""
+def _prepared(pattern: bytes) -> tuple[int, np.ndarray, int]:
+    """The unit of a memset that can write `pattern`, or 0, and some repetitions with their address."""
     units = (unit for unit in _MEMSETS if pattern == pattern[:unit] * (len(pattern) // unit))
     size = max(1, _SEED // len(pattern)) * len(pattern)
-    return next(units, 0), np.frombuffer(tile(pattern, 0, size), BYTE)
+    seed = np.frombuffer(tile(pattern, 0, size), BYTE)
+    return next(units, 0), seed, address_of(seed)
 
 
 def copy(gpu: Gpu, address: int, layout: Layout, origin: int, origin_layout: Layout) -> None:

@@ -8,12 +8,10 @@ from typing import TypeAlias
 from cuda.bindings import driver as cu
 from cuda.core import Device
 
-from devarray._cuda.driver import ok, require_devices
+from devarray._cuda.driver import RELAXED, ok, require_devices
 from devarray._cuda.staging import Outbox, Staging
 
 DeviceLike: TypeAlias = Device | int | None
-
-_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class Scope:
@@ -31,7 +29,7 @@ class Scope:
         self.previous = previous = int(cu.cuCtxGetCurrent()[1] or 0)
         if previous != self.context:
             ok(cu.cuCtxSetCurrent(self.context))
-        self.mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1] if self.relaxed else None
+        self.mode = cu.cuThreadExchangeStreamCaptureMode(RELAXED)[1] if self.relaxed else None
         return previous
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:

@@ -8,6 +8,7 @@ from devarray._cuda.system import driver_is_installed
 from devarray._errors import CaptureError, CudaError, NoDeviceError
 
 _NO_GPU = (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY)
+RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 DURING_CAPTURE = (
     "a stream is being captured into a CUDA graph, so the host cannot wait for the device; "
     "read, write or check arrays before the capture begins or after it ends"

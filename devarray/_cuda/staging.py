@@ -2,11 +2,12 @@
 
 import ctypes
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from devarray._cuda.driver import ok
+from devarray._cuda.driver import RELAXED, ok
 
 SMALL_BUFFER, LARGE_BUFFER = 512 << 10, 2 << 20
 
@@ -81,14 +82,15 @@ class Outbox:
             self._end = address + size
             self._runs.append(run)
 
-    def send(self, parts: list[tuple[int, bytes]]) -> None:
+    def send(self, parts: Iterable[tuple[int, bytes]]) -> None:
         """Queue a copy of some bytes to each address. Needs the device current."""
         for address, data in parts:
             if self.used + len(data) > SMALL_BUFFER:
                 self.flush()
-            at = self.used
-            self.view[at : at + len(data)] = data
-            self.commit(at, len(data), object(), address)
+            if data:
+                at = self.used
+                self.view[at : at + len(data)] = data
+                self.commit(at, len(data), object(), address)
         self.flush(wait=False)
 
     def flush(self, wait: bool = True) -> None:
@@ -100,7 +102,12 @@ class Outbox:
                 ok(result)
             del runs[:1]
         if wait:
-            if (result := cu.cuStreamSynchronize(self._stream))[0]:
+            mode = cu.cuThreadExchangeStreamCaptureMode(RELAXED)[1]  # or it would end a capture
+            try:
+                result = cu.cuStreamSynchronize(self._stream)
+            finally:
+                cu.cuThreadExchangeStreamCaptureMode(mode)
+            if result[0]:
                 ok(result)
             self.used = 0
             self.pending = False

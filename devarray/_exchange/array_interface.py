@@ -25,28 +25,25 @@ _RULES = {
 
 def describe(layout: Layout, address: int, readonly: bool, stream: int) -> dict[str, Any]:
     """A dictionary that shares nothing mutable with any other."""
-    typestr, strides = _constants(layout)
-    interface = {
-        "version": 3,
-        "data": (address, readonly),
-        "stream": stream,
-        "shape": layout.shape,
-        "strides": strides,
-        "typestr": typestr,
-        "descr": [("", typestr)],
-    }
-    if typestr[1] == "V":
-        interface["descr"] = described = _descr(layout.dtype)
-        if isinstance(described, str):  # CuPy would read a nameless void field as an empty record
-            del interface["descr"]
+    constants, only_field = _constants(layout)
+    interface = constants.copy()
+    interface["data"] = address, readonly
+    interface["stream"] = stream
+    if only_field:
+        interface["descr"] = [only_field]
+    # CuPy would read a nameless void field as an empty record, so an opaque type gets none.
+    elif not isinstance(fields := _descr(layout.dtype), str):
+        interface["descr"] = fields
     return interface
 
 
 @functools.lru_cache(1024)
-def _constants(layout: Layout) -> tuple[str, Integers | None]:
+def _constants(layout: Layout) -> tuple[dict[str, Any], tuple[str, str] | None]:
     # CuPy takes the item size from the fields, so it needs strides if padding follows them.
     implied = layout.c_contiguous and not has_gaps(layout.dtype)
-    return _typestr(layout.dtype), None if implied else layout.strides
+    typestr, strides = _typestr(layout.dtype), None if implied else layout.strides
+    constants = {"version": 3, "shape": layout.shape, "strides": strides, "typestr": typestr}
+    return constants, None if typestr[1] == "V" else ("", typestr)
 
 
 def _typestr(dtype: np.dtype) -> str:

@@ -66,6 +66,7 @@ _OLDER_CONTENTS = 1 << 20  # an older block's contents are checked after each te
 _SMALL_COPY = 16 << 10  # up to this size, bytes objects are the quickest way to a staging buffer
 _EARLIER = "\n  it was last checked before this test began, so an earlier test may be at fault"
 _BORROWED = {kind: Borrowed(kind) for kind in (CUDA, PINNED, MANAGED)}
+_NO_SWITCH = contextlib.nullcontext()
 _placement = operator.attrgetter("placement")
 
 # The collector kills weak references before it runs finalizers, which may still use the arrays.
@@ -240,12 +241,13 @@ class Heap:
         return block
 
     def _write_spans(self, block: Block) -> None:
-        spans = [span for span in block.spans if span[0].role is not READ_ONLY]
         if block.layout.contiguous and not self._is_busy():
-            guards = [(block.address + region.offset, guard) for region, guard in spans]
-            return self._locked(self.gpu.outbox.send, guards)
-        for span in spans:
-            damage.write(self.gpu, block.address, span)
+            front, back = block.guards
+            parts = (block.address - len(front), front), (block.address + block.layout.nbytes, back)
+            return self._locked(self.gpu.outbox.send, parts)
+        for span in block.spans:
+            if span[0].role is not READ_ONLY:
+                damage.write(self.gpu, block.address, span)
 
     def _write_values(self, block: Block, values: np.ndarray | bytes) -> None:
         """Only an upload waits. All else shares the wait at the first export."""
@@ -275,7 +277,7 @@ class Heap:
             if spare_latest is not None and not self._is_capturing(previous, stream):
                 gc.collect()
                 for heap in self._peers:
-                    with heap.gpu.scope():
+                    with self._on(heap):
                         heap._drain(previous, keep_spares=False, spare_latest=spare_latest)
         _, free, total = cu.cuMemGetInfo()
         raise OutOfMemoryError(
@@ -349,7 +351,7 @@ class Heap:
         """Prepare for the address of `block` to leave devarray, for the first time this round."""
         if block.checked == NEVER:
             if self.gpu.outbox.pending:
-                with self.gpu.scope():
+                with self.gpu.current():
                     self._flush()
             block.checked = self.round
         if block.state is not LIVE:  # a finalizer is using it
@@ -444,7 +446,6 @@ class Heap:
             if layout.nbytes:
                 self._flush(wait=False)
                 copies.copy(self.gpu, block.address, layout, *source[1:])
-                self._flush()
         return block
 
     # Waiting
@@ -491,19 +492,27 @@ class Heap:
         if unready:
             self._unready -= unready
 
+    def _on(self, peer: "Heap") -> contextlib.AbstractContextManager:
+        return _NO_SWITCH if peer is self else peer.gpu.scope()
+
     def _synchronize_all(self, previous: int) -> None:
         for heap in self._peers:
-            with contextlib.nullcontext() if heap is self else heap.gpu.scope():
+            with self._on(heap):
                 heap._synchronize(None, previous)
 
-    @_change
     def _flush(self, wait: bool = True) -> None:
         """Finish devarray's own work, or just queue it."""
-        self.gpu.outbox.flush(wait)
+        with self._lock:  # `_change`, written out because every test comes this way
+            was_busy = self._busy
+            try:
+                self._busy = True
+                self.gpu.outbox.flush(wait)
+            finally:
+                self._busy = was_busy
 
     def _is_capturing(self, previous: int, stream: StreamRef | None) -> bool:
         for heap in self._peers:
-            with heap.gpu.current(), heap.gpu.stream_scope(previous):
+            with self._on(heap), heap.gpu.stream_scope(previous):
                 if streams.is_capturing(stream if heap is self else None):
                     return True
         return False
@@ -512,7 +521,7 @@ class Heap:
 
     def _settle(self) -> None:
         """Count the leases that have ended. It makes no CUDA call."""
-        if not self._is_busy():
+        if self._ended and not self._is_busy():
             self._count_ended()
 
     @_change
@@ -538,8 +547,7 @@ class Heap:
 
     def _tidy(self, stream: StreamRef, previous: int) -> None:
         """Before an allocation: free what needs no wait, and wait only as a last resort."""
-        if self._ended:
-            self._settle()
+        self._settle()
         quarantine = self._quarantine
         if quarantine.unused and self._may_release():
             self._free(self._locked(quarantine.take, quarantine.unused))
@@ -609,17 +617,17 @@ class Heap:
     def drain(self, *, keep_spares: bool = True) -> bool:
         """Wait for every device and release what is held back. False if a capture forbids that."""
         with self.gpu.scope() as previous:
-            if self._is_capturing(previous, None):
-                return False
-            self._drain(previous, keep_spares=keep_spares)
-        return True
+            return self._drain(previous, keep_spares=keep_spares)
 
     def _drain(
         self, previous: int, *, keep_spares: bool = True, spare_latest: bool = False
-    ) -> None:
+    ) -> bool:
         quarantine = self._quarantine
-        if not self._may_release():
-            return self._synchronize_all(previous)
+        if self._is_capturing(previous, None):
+            return False
+        if not (self._ended or quarantine.size or not keep_spares) or not self._may_release():
+            self._synchronize_all(previous)
+            return True
         while True:  # letting a producer go can drop further arrays
             self._count_ended()
             blocks = self._locked(quarantine.take_older if spare_latest else quarantine.take_all)
@@ -630,6 +638,7 @@ class Heap:
             self._locked(self._stock.trim_slabs)
         # The pool keeps all that is freed, which other libraries and processes may need.
         self._stock.trim(quarantine.limit // 4 if keep_spares else 0)
+        return True
 
     def close(self, block: Block, lease: Lease | Block) -> None:
         """End a lease. If it was the last, nothing may use the memory again."""
@@ -726,26 +735,25 @@ class Heap:
 
     def check(self, *, everything: bool, new_round: bool) -> None:
         """Drain, then inspect all exposed blocks, or those that this round could have reached."""
-        waited = self._try_to_drain(end_captures=new_round)
-        with self.gpu.scope():
-            if not waited:
+        with self.gpu.scope() as previous:
+            if not (waited := self._try_to_drain(previous, end_captures=new_round)):
                 self.release_holds()
                 streams.synchronize_uncaptured()
             self._inspect_reachable(everything, new_round and waited)
 
-    def _try_to_drain(self, end_captures: bool) -> bool:
+    def _try_to_drain(self, previous: int, end_captures: bool) -> bool:
         try:
-            return self.drain()
+            return self._drain(previous)
         except CaptureError:  # on a stream that we could not see; the wait has invalidated it
             if not end_captures:
                 return False
-        with self.gpu.scope():
-            streams.end_captures(streams.callers_handles())
-        return self._try_to_drain(end_captures=False)
+        streams.end_captures(streams.callers_handles())
+        return self._try_to_drain(previous, end_captures=False)
 
     @_change
     def _inspect_reachable(self, everything: bool, new_round: bool) -> None:
         whole, older = self._watchlist.reachable()
+        reachable = older + whole
         if everything:
             whole, older = [b for b in list(self._blocks.values()) if b.checked != NEVER], []
         for blocks, limit in ((whole, math.inf), (older, _OLDER_CONTENTS)):
@@ -753,7 +761,7 @@ class Heap:
                 self._inspect(blocks, limit)
         if new_round:
             self.round += 1
-            self._watchlist.next_round()
+            self._watchlist.next_round(reachable)
             for block in whole + [b for b in older if b.size <= _OLDER_CONTENTS or not b.more]:
                 block.checked = self.round
 

@@ -29,11 +29,11 @@ class Watchlist:
             self.fresh[:end] = [block for block in self.fresh[:end] if block.state is not RELEASED]
             self._released = 0
 
-    def next_round(self) -> None:
-        fresh, older = self.reachable()
+    def next_round(self, reachable: list[Block]) -> None:
+        """`reachable` is in order, oldest first."""
         self._recent, self._released = ({}, {}), 0
         self.fresh.clear()
-        for block in older + fresh:
+        for block in reachable:
             recent = self._recent[block.origin[2] is None]
             recent[block] = None
             if len(recent) > _RECENT:
