@@ -460,7 +460,7 @@ class DeviceArray:
     def data_ptr(self) -> int:
         """The address of the first element, 0 if there is none. All our work on it has ended."""
         block = self._block or self._open()
-        if block.seen != block.heap.round:
+        if block.seen != block.heap.inspector.round:
             block.heap.expose(block)
         return self._address if self._layout.nbytes else 0
 
@@ -499,7 +499,7 @@ class DeviceArray:
         block = source._open()
         heap = block.heap
         host_may_read = own[0] != CUDA and stream is None and heap.may_be_in_use(block)
-        if host_may_read and not heap.wait_unless_capturing(block):
+        if host_may_read and not heap.wait_unless_capturing(self._export_stream()):
             raise CaptureError(DURING_CAPTURE)
         address, producer = source.data_ptr(), self._export_stream()
         if consumer is not None and consumer != producer:

@@ -147,12 +147,12 @@ def callers_handles() -> list[int]:
     return [ref.handle for known in _refs.copy().values() if (ref := known())]
 
 
-def is_capturing(stream: StreamRef | None) -> bool:
-    """Whether `stream` or a visible one is being captured. Needs a context.
+def is_capturing(handles: Iterable[int]) -> bool:
+    """Whether one of these streams or a visible one is being captured. Needs a context.
 
     CUDA cannot say so of all streams. The legacy stream answers for every blocking one.
     """
-    return any(map(capture_of, visible_handles())) or bool(stream and capture_of(stream.handle))
+    return any(map(capture_of, {*visible_handles(), *handles} - {WHOLE_DEVICE}))
 
 
 def capture_of(handle: int) -> int:

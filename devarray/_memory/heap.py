@@ -8,16 +8,12 @@ gets memory of its own, and releases nothing.
 """
 
 import contextlib
-import functools
 import gc
 import itertools
-import math
 import operator
-import threading
-import warnings
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from collections.abc import Callable
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -31,9 +27,9 @@ from devarray._cuda.pointers import CUDA, MANAGED, PINNED
 from devarray._cuda.sources import PLAIN_MEMORY
 from devarray._cuda.staging import SMALL_BUFFER
 from devarray._cuda.streams import WHOLE_DEVICE, StreamRef
-from devarray._errors import CaptureError, HoldTimeoutWarning, OutOfMemoryError
+from devarray._errors import CaptureError, OutOfMemoryError
 from devarray._layout import Layout, opaque
-from devarray._memory import contents, damage, findings
+from devarray._memory import contents, damage, holds
 from devarray._memory.block import (
     CLOSED,
     DROPPED,
@@ -48,13 +44,14 @@ from devarray._memory.block import (
     new_block,
 )
 from devarray._memory.contents import UNFILLED, Contents, repeated
-from devarray._memory.holds import Gates, Hold, let_other_streams_run
+from devarray._memory.gate import Hold
+from devarray._memory.inspector import Inspector, raise_any
+from devarray._memory.lock import Lock, change
 from devarray._memory.placements import Borrowed, Loan
 from devarray._memory.plan import NO_GUARDS, READ_ONLY, Alignment, Plan, Span, plan_for
 from devarray._memory.quarantine import Quarantine
 from devarray._memory.slabs import Slabs
 from devarray._memory.stock import Stock
-from devarray._memory.watchlist import Watchlist
 from devarray._patterns import poison
 from devarray._settings import OFF, ON
 
@@ -62,9 +59,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _MOST_UNSETTLED = 256
-_OLDER_CONTENTS = 1 << 20  # an older block's contents are checked after each test up to this size
 _SMALL_COPY = 16 << 10  # up to this size, bytes objects are the quickest way to a staging buffer
-_EARLIER = "\n  it was last checked before this test began, so an earlier test may be at fault"
 _BORROWED = {kind: Borrowed(kind) for kind in (CUDA, PINNED, MANAGED)}
 _NO_SWITCH = contextlib.nullcontext()
 _placement = operator.attrgetter("placement")
@@ -77,22 +72,6 @@ gc.callbacks.append(_gc_phases.move_to_end)  # type: ignore[arg-type]
 
 def _is_collecting() -> bool:
     return list(_gc_phases)[-1] == "start"
-
-
-def _change(method: Callable[Concatenate["Heap", P], T]) -> Callable[Concatenate["Heap", P], T]:
-    """Run a method under the lock, with the heap marked as busy."""
-
-    @functools.wraps(method)
-    def locked(heap: "Heap", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with heap._lock:
-            was_busy = heap._busy
-            try:
-                heap._busy = True
-                return method(heap, *args, **kwargs)
-            finally:
-                heap._busy = was_busy
-
-    return locked
 
 
 class Request(NamedTuple):
@@ -113,31 +92,18 @@ class Heap:
         self.gpu, self._peers = gpu, peers
         with gpu.scope():
             self._stock = Stock(gpu)
-        self._lock = threading.RLock()
-        self._busy = False  # the lock's owner is in the middle of a change
+        self._lock = Lock()
         self._blocks: dict[int, Block] = {}  # owned memory, by start, oldest first
         self._loose: set[Block] = set()  # all that are in no slab
         self._leases: set[Lease] = set()
         self._ended: deque[Lease | Block] = deque()
         self.end = self._ended.append  # ends a lease, with no lock and no CUDA call
+        # Borrowed blocks for which the device has yet to be waited for, with the producer's stream.
+        self._unready: dict[Block, int] = {}
         self._quarantine = Quarantine(gpu.memory)
-        self._watchlist = Watchlist()
-        self.round = 0  # one for each check by a test runner
-        self._unready: set[Block] = set()  # borrowed, and the wait for the producer is still due
-        self._holds: list[Hold] = []
-        self._gates = Gates()
-        self._findings: list[str] = []
-        self._digests: dict[Block, int] | None = None
+        self._holds = holds.Holds(gpu, self._lock)
+        self.inspector = Inspector(gpu, self._lock, self._blocks)
         self._serials = itertools.count()
-
-    def _is_busy(self) -> bool:
-        """Whether this call interrupts a change."""
-        with self._lock:
-            return self._busy
-
-    @_change
-    def _locked(self, action: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return action(*args, **kwargs)
 
     # Making
 
@@ -155,7 +121,11 @@ class Heap:
         checks, test = _settings.policy
         origin, serial = caller(3, test), next(self._serials)
         plan = plan_for(layout, checks, alignment)
-        if plan.carved and not self._holds and (resource is None or resource is PLAIN_MEMORY):
+        if (
+            plan.carved
+            and not self._holds.active
+            and (resource is None or resource is PLAIN_MEMORY)
+        ):
             data: bytes | np.ndarray
             more: tuple[Span, ...] = ()
             if isinstance(values, np.ndarray):
@@ -169,13 +139,13 @@ class Heap:
             guards, size, outbox = plan.guards(serial), plan.size, self.gpu.outbox
             slabs = self._stock.slabs if resource is None else self._stock.plain_slabs
             while True:
-                with self._lock:  # `_change`, written out because most arrays come this way
-                    if self._busy:
+                with self._lock.mutex:  # `change`, written out because most arrays come this way
+                    if self._lock.busy:
                         break
                     at = outbox.used
                     if size <= slabs.room and at + size <= SMALL_BUFFER:
                         try:
-                            self._busy = True
+                            self._lock.busy = True
                             home, start = slabs.place(plan)
                             if type(data) is bytes:
                                 plan.pack_into(outbox.view, at, guards[0], data, guards[1])
@@ -188,18 +158,18 @@ class Heap:
                             )  # fmt: skip
                             return block
                         finally:
-                            self._busy = False
+                            self._lock.busy = False
                 with self.gpu.scope() as previous:
                     self._tidy(stream, previous)
                     self._retrying(layout, stream, previous, self._make_room, slabs, size)
         request = Request(plan, serial, origin, resource, values, readonly)
         with self.gpu.scope() as previous:
             self._tidy(stream, previous)
-            if self._holds and (hold := self._hold_on(stream.handle, previous)):
+            if self._holds.active and (hold := self._holds.on(stream.handle, previous)):
                 return self._make_behind(hold, holder, stream, request, previous)
             return self._make(holder, stream, request, previous)
 
-    @_change
+    @change
     def _make_room(self, slabs: Slabs, size: int) -> None:
         if self.gpu.outbox.used + size > SMALL_BUFFER:
             self.gpu.outbox.flush()
@@ -234,17 +204,17 @@ class Heap:
             block.guards, block.more = NO_GUARDS, ()
             raise
         finally:
-            with self._lock:
+            with self._lock.mutex:
                 self._loose.add(block)
                 if size:
                     self._blocks[start] = block
         return block
 
     def _write_spans(self, block: Block) -> None:
-        if block.layout.contiguous and not self._is_busy():
+        if block.layout.contiguous and not self._lock.is_interrupted():
             front, back = block.guards
             parts = (block.address - len(front), front), (block.address + block.layout.nbytes, back)
-            return self._locked(self.gpu.outbox.send, parts)
+            return self._lock.change(self.gpu.outbox.send, parts)
         for span in block.spans:
             if span[0].role is not READ_ONLY:
                 damage.write(self.gpu, block.address, span)
@@ -255,7 +225,7 @@ class Heap:
             return copies.upload(self.gpu, block.address, block.layout, values, self._any_holds())
         if values:
             contents.fill(self.gpu, block.address, block.layout, values)
-        with self._lock:
+        with self._lock.mutex:
             self.gpu.outbox.pending = True
 
     def _retrying(
@@ -274,7 +244,7 @@ class Heap:
                 is_explained = spare_latest is None and isinstance(error, OutOfMemoryError)
                 if is_explained or not is_out_of_memory(error):
                     raise
-            if spare_latest is not None and not self._is_capturing(previous, stream):
+            if spare_latest is not None and not self._is_capturing(previous, stream.handle):
                 gc.collect()
                 for heap in self._peers:
                     with self._on(heap):
@@ -319,12 +289,12 @@ class Heap:
         )  # fmt: skip
         self._loose.add(block)
         if not is_ready:
-            self._unready.add(block)
+            self._unready[block] = pending or WHOLE_DEVICE
         return block
 
     def _follow(self, pending: int, stream: int, previous: int) -> bool:
         """Wait for a producer's stream; during a hold, have `stream` do so. False in a capture."""
-        hold = self._hold_on(stream, previous) if self._holds else None
+        hold = self._holds.on(stream, previous) if self._holds.active else None
         if not hold:
             with contextlib.suppress(CaptureError):
                 self._synchronize(pending, previous)
@@ -332,7 +302,7 @@ class Heap:
         with self.gpu.stream_scope(previous):
             if pending != stream:
                 streams.order(pending, stream)
-        return hold is not None and self._queue_behind(hold)
+        return hold is not None and self._holds.queue(hold)
 
     def claim(self, holder: object, block: Block) -> Lease:
         """One more lease on a block."""
@@ -340,7 +310,7 @@ class Heap:
             self._settle()
         lease = Lease(holder, self.end)
         lease.block = block
-        with self._lock:
+        with self._lock.mutex:
             block.leases += 1
             self._leases.add(lease)
         return lease
@@ -353,16 +323,12 @@ class Heap:
             if self.gpu.outbox.pending:
                 with self.gpu.current():
                     self._flush()
-            block.checked = self.round
+            block.checked = self.inspector.round
         if block.state is not LIVE:  # a finalizer is using it
-            self._locked(self._requeue, block)
-        if self._unready and block in self._unready and not self.wait_unless_capturing(block):
-            return
-        if self._digests is not None and block not in self._digests:
-            with self.gpu.scope():
-                self._digests[block] = contents.digest(self.gpu, block)
-        self._watchlist.fresh.append(block)
-        block.seen = self.round
+            self._lock.change(self._requeue, block)
+        pending = self._unready.get(block) if self._unready else None
+        if pending is None or self.wait_unless_capturing(block.stream.handle, pending):
+            self.inspector.watch(block)
 
     def _requeue(self, block: Block) -> None:
         if block.state is RELEASED:
@@ -386,18 +352,18 @@ class Heap:
         with self.gpu.current() if stream is None else self.gpu.scope() as previous:
             self._wait(block, stream, previous)
             if layout.nbytes and not contents.read(self.gpu, block, address, layout, host):
-                self._report(block)
+                self.inspector.report(block)
             if stream is not None:
                 self._sweep_if_over(self._quarantine.limit, block.stream, previous)
-        if self._findings:
-            findings.raise_any(self.take_findings())
+        if self.inspector.findings:
+            raise_any(self.inspector.take_findings())
 
     def read_elements(self, block: Block, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
         __tracebackhide__ = True
         with self.gpu.current() as previous:
             self._wait(block, None, previous)
             values = elements.read(self.gpu, addresses, dtype)
-            self._report(block, content_limit=0)
+            self.inspector.report(block, content_limit=0)
         return values
 
     def write(
@@ -406,7 +372,11 @@ class Heap:
         """Wait for `stream`, by default the device, then upload to a view."""
         block.from_empty = False
         with self.gpu.current() if stream is None else self.gpu.scope() as previous:
-            if self._holds and layout.nbytes and self._write_behind(block, address, layout, host):
+            if (
+                self._holds.active
+                and layout.nbytes
+                and self._holds.write_behind(block, address, layout, host)
+            ):
                 return
             self._wait(block, stream, previous)
             if layout.nbytes:
@@ -455,16 +425,16 @@ class Heap:
         with self.gpu.scope() as previous:
             self._wait(None, stream, previous)
 
-    def wait_unless_capturing(self, block: Block | None = None) -> bool:
-        """Wait for the device, and release nothing."""
+    def wait_unless_capturing(self, *handles: int) -> bool:
+        """Wait for the device, and release nothing. The streams are asked about capture too."""
         with self.gpu.scope() as previous:
-            if self._is_capturing(previous, block.stream if block else None):
+            if self._is_capturing(previous, *handles):
                 return False
             self._synchronize(None, previous)
         return True
 
     def may_be_in_use(self, block: Block) -> bool:
-        return block.checked != NEVER or not block.placement.owned or bool(self._holds)
+        return block.checked != NEVER or not block.placement.owned or bool(self._holds.active)
 
     def _wait(self, block: Block | None, stream: int | None, previous: int) -> None:
         """A wait that the caller asked for, after which dropped memory may go."""
@@ -473,7 +443,7 @@ class Heap:
         if stream is None or (self._unready and block in self._unready):
             stream, quarantine = None, self._quarantine
             if (quarantine.prompt or quarantine.size > quarantine.limit) and self._may_release():
-                blocks = self._locked(quarantine.take, quarantine.prompt)
+                blocks = self._lock.change(quarantine.take, quarantine.prompt)
                 self._sweep(previous, blocks, quarantine.size > quarantine.limit)
             if block and block.stream.is_apart:
                 self._synchronize(block.stream.handle, previous)
@@ -485,12 +455,12 @@ class Heap:
 
     def _synchronize(self, stream: int | None, previous: int) -> None:
         for heap in self._peers:
-            if heap._holds:
+            if heap._holds.active:
                 self.release_holds()
-        unready = self._unready.copy() if self._unready and stream is None else None
+        unready = list(self._unready) if self._unready and stream is None else ()
         streams.synchronize(self.gpu, stream, previous)
-        if unready:
-            self._unready -= unready
+        for block in unready:
+            self._unready.pop(block, None)
 
     def _on(self, peer: "Heap") -> contextlib.AbstractContextManager:
         return _NO_SWITCH if peer is self else peer.gpu.scope()
@@ -502,18 +472,12 @@ class Heap:
 
     def _flush(self, wait: bool = True) -> None:
         """Finish devarray's own work, or just queue it."""
-        with self._lock:  # `_change`, written out because every test comes this way
-            was_busy = self._busy
-            try:
-                self._busy = True
-                self.gpu.outbox.flush(wait)
-            finally:
-                self._busy = was_busy
+        self._lock.change(self.gpu.outbox.flush, wait)
 
-    def _is_capturing(self, previous: int, stream: StreamRef | None) -> bool:
+    def _is_capturing(self, previous: int, *handles: int) -> bool:
         for heap in self._peers:
             with self._on(heap), heap.gpu.stream_scope(previous):
-                if streams.is_capturing(stream if heap is self else None):
+                if streams.is_capturing(handles if heap is self else ()):
                     return True
         return False
 
@@ -521,10 +485,10 @@ class Heap:
 
     def _settle(self) -> None:
         """Count the leases that have ended. It makes no CUDA call."""
-        if self._ended and not self._is_busy():
+        if self._ended and not self._lock.is_interrupted():
             self._count_ended()
 
-    @_change
+    @change
     def _count_ended(self) -> None:
         ended, hold_back = self._ended, self._quarantine.add
         while ended:
@@ -543,28 +507,28 @@ class Heap:
                 hold_back(block)
 
     def _may_release(self) -> bool:
-        return not (self._is_busy() or _is_collecting())
+        return not (self._lock.is_interrupted() or _is_collecting())
 
     def _tidy(self, stream: StreamRef, previous: int) -> None:
         """Before an allocation: free what needs no wait, and wait only as a last resort."""
         self._settle()
         quarantine = self._quarantine
         if quarantine.unused and self._may_release():
-            self._free(self._locked(quarantine.take, quarantine.unused))
+            self._free(self._lock.change(quarantine.take, quarantine.unused))
         if max(quarantine.size, self._stock.spare_bytes) > quarantine.hard_limit:
             self._sweep_if_over(0, stream, previous)
 
     def _sweep_if_over(self, limit: int, stream: StreamRef, previous: int) -> None:
         if self._quarantine.size >= limit and self._may_release():
-            in_force = any(hold.in_force for heap in self._peers for hold in heap._holds[:])
-            if not in_force and not self._is_capturing(previous, stream):
+            in_force = any(hold.in_force for heap in self._peers for hold in heap._holds.active[:])
+            if not in_force and not self._is_capturing(previous, stream.handle):
                 self._sweep(previous, [])
 
     def _sweep(self, previous: int, blocks: list[Block], older_too: bool = True) -> None:
         quarantine = self._quarantine
         if older_too:
             self._stock.trim_spares(quarantine.limit // 4)  # these went unused since the last sweep
-            blocks += self._locked(quarantine.take_older)
+            blocks += self._lock.change(quarantine.take_older)
         self._release(blocks, previous)
         self._stock.trim_spares(quarantine.hard_limit)
 
@@ -573,10 +537,10 @@ class Heap:
         try:
             self._synchronize_all(previous)
             if exposed := [block for block in blocks if block.checked != NEVER]:
-                self._inspect(exposed)
+                self.inspector.inspect(exposed)
         except BaseException:
             for block in blocks:
-                self._locked(self._quarantine.add, block)
+                self._lock.change(self._quarantine.add, block)
             raise
         self._free(blocks)
 
@@ -585,14 +549,14 @@ class Heap:
             return
         # Callers' buffers, producers and streams go here, with the device current and no lock.
         for block in self._forget(blocks):
-            self._unready.discard(block)
+            self._unready.pop(block, None)
             block.placement.free([block])
             block.home = None
         no_stream = streams.default_stream(self.gpu)
         for block in blocks:
             block.stream = no_stream
 
-    @_change
+    @change
     def _forget(self, blocks: list[Block]) -> list[Block]:
         """Free what can be freed under the lock, and return the rest."""
         if self.gpu.outbox.pending:
@@ -611,7 +575,7 @@ class Heap:
                 placement.free(group)
             else:
                 others += group
-        self._watchlist.note_released(len(blocks))
+        self.inspector.watchlist.note_released(len(blocks))
         return others
 
     def drain(self, *, keep_spares: bool = True) -> bool:
@@ -623,19 +587,21 @@ class Heap:
         self, previous: int, *, keep_spares: bool = True, spare_latest: bool = False
     ) -> bool:
         quarantine = self._quarantine
-        if self._is_capturing(previous, None):
+        if self._is_capturing(previous):
             return False
         if not (self._ended or quarantine.size or not keep_spares) or not self._may_release():
             self._synchronize_all(previous)
             return True
         while True:  # letting a producer go can drop further arrays
             self._count_ended()
-            blocks = self._locked(quarantine.take_older if spare_latest else quarantine.take_all)
+            blocks = self._lock.change(
+                quarantine.take_older if spare_latest else quarantine.take_all
+            )
             self._release(blocks, previous)
             if all(placement.quiet for placement in set(map(_placement, blocks))):
                 break
         if not keep_spares:
-            self._locked(self._stock.trim_slabs)
+            self._lock.change(self._stock.trim_slabs)
         # The pool keeps all that is freed, which other libraries and processes may need.
         self._stock.trim(quarantine.limit // 4 if keep_spares else 0)
         return True
@@ -644,14 +610,14 @@ class Heap:
         """End a lease. If it was the last, nothing may use the memory again."""
         self.end(lease)
         # The views of an array that is garbage have lost their leases, but may still be in use.
-        if lease() is None or self._is_busy():
+        if lease() is None or self._lock.is_interrupted():
             return
         if block.checked != NEVER and self._any_holds():
             self.release_holds()
         self._count_ended()
         if block.state is DROPPED or (block.state is LIVE and self._quarantine.prompt):
             with self.gpu.scope() as previous:
-                if not self._is_capturing(previous, block.stream):  # else it is only a drop
+                if not self._is_capturing(previous, block.stream.handle):  # else it is only a drop
                     self._retire(block, previous)
 
     def _retire(self, block: Block, previous: int) -> None:
@@ -672,13 +638,13 @@ class Heap:
             self._count_ended()
             self._retire(lender, previous)
 
-    @_change
+    @change
     def _take_borrowers(self, block: Block) -> list[Block]:
         """The dropped arrays that borrowed it, and still have claims through their producers."""
         borrowers = [other for other in list(self._quarantine.prompt) if _lender(other) is block]
         return [other for other in borrowers if self._quarantine.remove(other)]
 
-    @_change
+    @change
     def _mark_closed(self, block: Block) -> bool:
         """True for one caller only, and only if no lease is left."""
         if is_ours := block.state is DROPPED and self._quarantine.remove(block):
@@ -691,12 +657,12 @@ class Heap:
             self._synchronize_all(previous)  # work queued before close() is legal
             self._overwrite_closed(block)
         finally:
-            self._locked(self._quarantine.add, block)
+            self._lock.change(self._quarantine.add, block)
 
-    @_change
+    @change
     def _overwrite_closed(self, block: Block) -> None:
         if contents.is_read_only(block):
-            self._inspect([block])
+            self.inspector.inspect([block])
             block.more = block.more[:-1]
         self.gpu.outbox.flush(wait=False)
         contents.fill(self.gpu, block.address, block.layout, poison(block.layout.dtype))
@@ -705,41 +671,13 @@ class Heap:
 
     # Checking
 
-    @_change
-    def _inspect(self, blocks: Iterable[Block], content_limit: float = math.inf) -> None:
-        """Record and repair any damage to `blocks`."""
-        if self.gpu.outbox.pending:
-            self.gpu.outbox.flush()
-        if self._repair(blocks, content_limit):
-            # A long overrun runs on into the neighbours. That is the same fault.
-            self._repair(list(self._blocks.values()), copies.WORTH_A_CALL)
-
-    def _repair(self, blocks: Iterable[Block], content_limit: float) -> bool:
-        count = len(self._findings)
-        for block in damage.suspects(self.gpu, blocks, content_limit):
-            note = _EARLIER if NEVER < block.checked < self.round else ""
-            self._findings += [report + note for report in damage.repair(self.gpu, block)]
-        return len(self._findings) > count
-
-    def _report(self, block: Block, content_limit: float = math.inf) -> None:
-        __tracebackhide__ = True
-        with self._lock:  # so that no other thread raises what this one finds
-            self._inspect([block], content_limit)
-            reports = self.take_findings()
-        findings.raise_any(reports)
-
-    def take_findings(self) -> list[str]:
-        with self._lock:
-            reports, self._findings = self._findings, []
-        return reports
-
     def check(self, *, everything: bool, new_round: bool) -> None:
         """Drain, then inspect all exposed blocks, or those that this round could have reached."""
         with self.gpu.scope() as previous:
             if not (waited := self._try_to_drain(previous, end_captures=new_round)):
                 self.release_holds()
                 streams.synchronize_uncaptured()
-            self._inspect_reachable(everything, new_round and waited)
+            self.inspector.inspect_exposed(everything, new_round and waited)
 
     def _try_to_drain(self, previous: int, end_captures: bool) -> bool:
         try:
@@ -750,27 +688,12 @@ class Heap:
         streams.end_captures(streams.callers_handles())
         return self._try_to_drain(previous, end_captures=False)
 
-    @_change
-    def _inspect_reachable(self, everything: bool, new_round: bool) -> None:
-        whole, older = self._watchlist.reachable()
-        reachable = older + whole
-        if everything:
-            whole, older = [b for b in list(self._blocks.values()) if b.checked != NEVER], []
-        for blocks, limit in ((whole, math.inf), (older, _OLDER_CONTENTS)):
-            if blocks:
-                self._inspect(blocks, limit)
-        if new_round:
-            self.round += 1
-            self._watchlist.next_round(reachable)
-            for block in whole + [b for b in older if b.size <= _OLDER_CONTENTS or not b.more]:
-                block.checked = self.round
-
     def survivors(self, test: str) -> list[Block]:
         """The blocks of the latest test that are still in use."""
         self._settle()
         if self._quarantine.size:
             self.drain()
-        with self._lock:
+        with self._lock.mutex:
             latest = itertools.takewhile(
                 lambda block: block.origin[2] in (test, None), reversed(self._blocks.values())
             )
@@ -781,67 +704,32 @@ class Heap:
         return [b.layout.nbytes for b in list(self._blocks.values()) if b.state is LIVE]
 
     def describe_exposed(self) -> list[str]:
-        return [f"{b.layout}, {b.describe_origin()}" for b in self._watchlist.fresh[:]]
+        return [f"{b.layout}, {b.describe_origin()}" for b in self.inspector.watchlist.fresh[:]]
 
     @property
     def strict_fallbacks(self) -> int:
         return self._stock.fallbacks
 
-    @contextlib.contextmanager
-    def watching_for_changes(self) -> Iterator[Callable[[], list[Block]]]:
+    def watching_for_changes(self) -> contextlib.AbstractContextManager[Callable[[], list[Block]]]:
         """The value lists the exposed blocks that have changed since the `with` block began."""
-        digests: dict[Block, int] = {}
-
-        def changed() -> list[Block]:
-            self.wait_unless_capturing()
-            with self.gpu.scope():
-                usable = [block for block in digests if block.state in (LIVE, DROPPED)]
-                return [b for b in usable if contents.digest(self.gpu, b) != digests[b]]
-
         self._settle()
-        with self.gpu.scope():
-            for block in itertools.chain(*self._watchlist.reachable()):
-                if block.state is LIVE:
-                    digests[block] = contents.digest(self.gpu, block)
-        self._digests = digests
-        try:
-            yield changed
-        finally:
-            self._digests = None
+        return self.inspector.watching_for_changes()
 
     # Holding
 
     def hold(self, stream: StreamRef, timeout: float) -> Hold:
         with self.gpu.scope() as previous:
-            return self._start_hold(stream, timeout, previous)
-
-    @_change
-    def _start_hold(self, stream: StreamRef, timeout: float, previous: int) -> Hold:
-        self._gates.prepare()
-        with self.gpu.stream_scope(previous):
-            streams.refuse_capture(stream.handle)
-            hold = Hold(stream, timeout, self._gates)
-            self._holds.append(hold)  # first, so that any wait from now on releases it
-            hold.start()
-        return hold
-
-    @_change
-    def _queue_behind(self, hold: Hold, moves: Iterable[tuple[int, int, int]] = ()) -> bool:
-        """False if the hold has ended meanwhile."""
-        self.gpu.outbox.flush()
-        if is_on := hold in self._holds:
-            hold.queue(moves)
-        return is_on
+            return self._holds.start(stream, timeout, previous)
 
     def is_holding(self, hold: Hold) -> bool:
-        return hold in self._holds
+        return hold in self._holds.active
+
+    def release_holds(self, *, warn: bool = True) -> None:
+        """On every device."""
+        holds.release([heap._holds for heap in self._peers], warn)
 
     def _any_holds(self) -> bool:
-        return any([heap._holds for heap in self._peers])
-
-    def _hold_on(self, handle: int, previous: int) -> Hold | None:
-        with self.gpu.stream_scope(previous):
-            return next((hold for hold in self._holds[:] if hold.is_on(handle)), None)
+        return any([heap._holds.active for heap in self._peers])
 
     def _make_behind(
         self, hold: Hold, holder: object, stream: StreamRef, request: Request, previous: int
@@ -862,66 +750,10 @@ class Heap:
         twin.block = self._make(twin, streams.default_stream(self.gpu), request, previous)
         block.from_empty = twin.block.from_empty
         moves = [(block.address + at, twin.block.address + at, size) for at, size in plan.runs()]
-        self.claim(keeper := Holder(), block)
-        self._locked(self._deliver, hold, moves, block, (keeper, twin))
+        target = Holder()
+        target.block = self.claim(target, block).block
+        self._holds.deliver(hold, moves, target, twin)
         return block
-
-    def _deliver(
-        self,
-        hold: Hold,
-        moves: list[tuple[int, int, int]],
-        block: Block,
-        keepers: tuple[Holder, Holder],
-    ) -> None:
-        if self._queue_behind(hold, moves):
-            hold.staged[block] = keepers
-            return
-        for move in moves:
-            copies.copy_now(self.gpu, *move)
-        _take_over_contents(block, keepers[1].block)
-
-    @_change
-    def _write_behind(self, block: Block, address: int, layout: Layout, host: np.ndarray) -> bool:
-        """Change what a held stream will deliver, so that a test's set-up does not end the hold."""
-        hold = next((hold for hold in self._holds if block in hold.staged), None)
-        if hold is None or block.checked != NEVER:
-            return False
-        address += hold.staged[block][1].block.address - block.address
-        with self.gpu.scope():
-            copies.upload(self.gpu, address, layout, host)
-        return hold.in_force  # after a time-out, it may have been too late
-
-    def release_holds(self, *, warn: bool = True) -> None:
-        """Release every hold on every device: any wait might depend on one."""
-        if not (holds := [hold for heap in self._peers for hold in heap._holds[:]]):
-            return
-        let_other_streams_run(holds)
-        complaints = []
-        for heap in self._peers:
-            with heap._lock:
-                complaints += [hold.open() for hold in heap._holds]
-        for heap in self._peers:
-            if not heap._is_busy():
-                heap._finish_holds()
-        if warn and (complaint := next(filter(None, complaints), None)):
-            warnings.warn(complaint, HoldTimeoutWarning, stacklevel=2)
-
-    @_change
-    def _finish_holds(self) -> None:
-        for hold in [hold for hold in self._holds if not hold.in_force]:
-            try:
-                hold.finish()
-                for block, (_, twin) in hold.staged.items():
-                    _take_over_contents(block, twin.block)
-            finally:
-                self._holds.remove(hold)
-                hold.staged.clear()
-                hold.made.clear()
-
-
-def _take_over_contents(block: Block, twin: Block) -> None:
-    if contents.is_read_only(twin):
-        block.more += twin.more[-1:]
 
 
 def _lender(block: Block) -> Block | None:

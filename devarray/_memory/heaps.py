@@ -8,8 +8,8 @@ import threading
 
 from devarray._cuda.devices import Gpu
 from devarray._errors import CudaError, MemoryCheckError
-from devarray._memory.findings import error_for, raise_any
 from devarray._memory.heap import Heap
+from devarray._memory.inspector import error_for, raise_any
 
 in_use: list[Heap] = []
 
@@ -31,7 +31,7 @@ heaps = _Heaps()
 def _findings(*, everything: bool, new_round: bool) -> list[str]:
     for heap in in_use:
         heap.check(everything=everything, new_round=new_round)
-    return [report for heap in in_use for report in heap.take_findings()]
+    return [report for heap in in_use for report in heap.inspector.take_findings()]
 
 
 def check() -> None:
@@ -56,7 +56,7 @@ def _report_at_exit(process: int) -> None:
         for heap in in_use:
             heap.release_holds(warn=False)
             heap.check(everything=True, new_round=False)
-    if error := error_for([report for heap in in_use for report in heap.take_findings()]):
+    if error := error_for([report for heap in in_use for report in heap.inspector.take_findings()]):
         print(f"devarray: damage that was never reported:\n{error}", file=sys.stderr)
 
 

@@ -1,126 +1,103 @@
-"""Hold a stream still, with no kernel: it waits on a word of pinned memory."""
+"""The part of a heap that holds streams still, and delivers values behind them."""
 
-import ctypes
-import threading
-import time
-from collections import deque
+import warnings
 from collections.abc import Iterable
 
-from cuda.bindings import driver as cu
+import numpy as np
 
-from devarray._cuda import system
-from devarray._cuda.devices import Scope
-from devarray._cuda.driver import ok
-from devarray._cuda.staging import Pinned
-from devarray._cuda.streams import LEGACY, NO_TIMING, PER_THREAD, StreamRef, capture_of, context_of
+from devarray._cuda import copies, streams
+from devarray._cuda.devices import Gpu
+from devarray._cuda.streams import StreamRef
+from devarray._errors import HoldTimeoutWarning
+from devarray._layout import Layout
+from devarray._memory import contents
 from devarray._memory.block import NEVER, Block, Holder
+from devarray._memory.gate import Gates, Hold, let_other_streams_run
+from devarray._memory.lock import Lock, change
 
-# Before a release: time for work on any stream, then for more while a default stream is busy.
-_GRACE, _LONGEST_GRACE = 0.01, 0.05
-_GATE = 16
-_OPENED = 1  # a time-out stores more
-
-_PROVED_NOTHING = "so this test proved nothing about stream ordering."
-_TIMED_OUT = (
-    f"a held stream was let go after {{:g}} s, {_PROVED_NOTHING} The code under test waited on "
-    "the stream, loaded a new kernel, or was slow. Warm up first: call it once, then again inside "
-    "`with devarray.testing.hold(stream):`"
-)
-_UNUSED = (
-    f"no array made on a held stream had its pointer taken during the hold, {_PROVED_NOTHING} "
-    "Make the arrays with stream=, and read or close none until the code under test has run"
-)
+Move = tuple[int, int, int]  # to, from, size
 
 
-class Gates:
-    """Words to wait on. They are reused oldest first, long after a late timer could touch one."""
+class Holds:
+    """Its methods need the device current. `previous` is the caller's context."""
 
-    def __init__(self) -> None:
-        self._free: deque[int] = deque()
+    def __init__(self, gpu: Gpu, lock: Lock) -> None:
+        self._gpu, self._lock, self._gates = gpu, lock, Gates()
+        self.active: list[Hold] = []
 
-    def prepare(self) -> None:
-        """Needs the primary context current, as the pages must outlive any other."""
-        if len(self._free) < 64:
-            page = Pinned(4096)
-            self._free.extend(range(page.address, page.address + page.size, _GATE))
+    @change
+    def start(self, stream: StreamRef, timeout: float, previous: int) -> Hold:
+        self._gates.prepare()
+        with self._gpu.stream_scope(previous):
+            streams.refuse_capture(stream.handle)
+            hold = Hold(stream, timeout, self._gates)
+            self.active.append(hold)  # first, so that any wait from now on releases it
+            hold.start()
+        return hold
 
-    def take(self) -> int:
-        return self._free.popleft()
+    def on(self, handle: int, previous: int) -> Hold | None:
+        with self._gpu.stream_scope(previous):
+            return next((hold for hold in self.active[:] if hold.is_on(handle)), None)
 
-    def give(self, address: int) -> None:
-        self._free.append(address)
+    @change
+    def queue(self, hold: Hold, moves: Iterable[Move] = ()) -> bool:
+        """Have the release wait for these and all else on the stream. False if it has ended."""
+        self._gpu.outbox.flush()
+        if is_active := hold in self.active:
+            hold.queue(moves)
+        return is_active
 
+    @change
+    def deliver(self, hold: Hold, moves: list[Move], target: Holder, twin: Holder) -> None:
+        """Copy from a twin once the held stream moves. Both holders live until then."""
+        if self.queue(hold, moves):
+            hold.staged[target.block] = target, twin
+            return
+        for move in moves:
+            copies.copy_now(self._gpu, *move)
+        _take_over_contents(target.block, twin.block)
 
-class Hold:
-    """The heap's lock guards it. Make it with the caller's context current."""
-
-    def __init__(self, stream: StreamRef, timeout: float, gates: Gates) -> None:
-        self.stream, self.context = stream, context_of(stream.handle)
-        self.made: list[Block] = []
-        # For each of those, a claim on it and one on the values that are on their way to it.
-        self.staged: dict[Block, tuple[Holder, Holder]] = {}
-        self._timeout, self._gates, self._thread = timeout, gates, threading.get_ident()
-        self._gate = ctypes.c_uint32.from_address(gates.take())
-        self._gate.value = 0
-        with Scope(self.context):
-            self._marker = ok(cu.cuEventCreate(NO_TIMING))
-        self._cancel_timer = system.start_timer(ctypes.addressof(self._gate), timeout)
-
-    def start(self) -> None:
-        gate, any_bit = self._gate, cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_AND
-        with Scope(self.context):
-            ok(
-                cu.cuStreamWaitValue32(
-                    self.stream.handle, ctypes.addressof(gate), 2**32 - 1, any_bit
-                )
-            )
-        self.queue()
-
-    @property
-    def in_force(self) -> bool:
-        return not self._gate.value
-
-    def is_on(self, handle: int) -> bool:
-        """Whether it holds the stream that this handle means in the current context."""
-        if handle != self.stream.handle or context_of(handle) != self.context:
+    @change
+    def write_behind(self, block: Block, address: int, layout: Layout, host: np.ndarray) -> bool:
+        """Change what a held stream will deliver, so that a test's set-up does not end the hold."""
+        hold = next((hold for hold in self.active if block in hold.staged), None)
+        if hold is None or block.checked != NEVER:
             return False
-        return handle != PER_THREAD or self._thread == threading.get_ident()
+        address += hold.staged[block][1].block.address - block.address
+        with self._gpu.scope():
+            copies.upload(self._gpu, address, layout, host)
+        return hold.in_force  # after a time-out, it may have been too late
 
-    def queue(self, copies: Iterable[tuple[int, int, int]] = ()) -> None:
-        """Queue each copy (to, from, size), and have the release wait for all on the stream."""
-        with Scope(self.context):
-            for copy in copies:
-                ok(cu.cuMemcpyAsync(*copy, self.stream.handle))
-            ok(cu.cuEventRecord(self._marker, self.stream.handle))
+    @change
+    def _open(self) -> list[str | None]:
+        return [hold.open() for hold in self.active]
 
-    def open(self) -> str | None:
-        """Let the stream go. The result says why the hold proved nothing, if it did not."""
-        before, self._gate.value = self._gate.value, _OPENED
-        if before:
-            return _TIMED_OUT.format(self._timeout) if before != _OPENED else None
-        return _UNUSED if all(block.checked == NEVER for block in self.made) else None
-
-    def finish(self) -> None:
-        """Wait until the values have arrived. Call once, after `open`."""
-        self._cancel_timer()
-        self._gates.give(ctypes.addressof(self._gate))
-        with Scope(self.context):
+    @change
+    def _finish(self) -> None:
+        for hold in [hold for hold in self.active if not hold.in_force]:
             try:
-                ok(cu.cuEventSynchronize(self._marker))
+                hold.finish()
+                for target, twin in hold.staged.values():
+                    _take_over_contents(target.block, twin.block)
             finally:
-                cu.cuEventDestroy(self._marker)
+                self.active.remove(hold)
+                hold.staged.clear()
+                hold.made.clear()
 
 
-def _is_busy(handle: int) -> bool:
-    return not capture_of(handle) and bool(cu.cuStreamQuery(handle)[0])
+def release(devices: list[Holds], warn: bool) -> None:
+    """Release every hold on every device: any wait might depend on one. Needs no context."""
+    if not (active := [hold for holds in devices for hold in holds.active[:]]):
+        return
+    let_other_streams_run(active)
+    complaints = [complaint for holds in devices for complaint in holds._open() if complaint]
+    for holds in devices:
+        if not holds._lock.is_interrupted():
+            holds._finish()
+    if warn and complaints:
+        warnings.warn(complaints[0], HoldTimeoutWarning, stacklevel=2)
 
 
-def let_other_streams_run(holds: list[Hold]) -> None:
-    """Give work that was launched on the wrong stream time to go wrong."""
-    deadline = time.monotonic() + _LONGEST_GRACE
-    time.sleep(_GRACE)
-    for hold in holds:
-        with Scope(hold.context):
-            for handle in {LEGACY, PER_THREAD} - {hold.stream.handle}:
-                while _is_busy(handle) and time.monotonic() < deadline:
-                    time.sleep(0.001)
+def _take_over_contents(block: Block, twin: Block) -> None:
+    if contents.is_read_only(twin):
+        block.more += twin.more[-1:]

@@ -50,6 +50,7 @@ def capture(stream: StreamLike) -> Iterator[Stream]:
             raise
         if status := recording.end():
             raise AssertionError(f"the captured code {_cause_of_status(status)} ({status})")
+        heap.wait_unless_capturing()
         _require_all_recorded(recording, changed)
         recording.replay()
 
