@@ -12,7 +12,7 @@ from devarray import _layout, _values, _views
 from devarray._cuda.devices import DeviceLike
 from devarray._cuda.driver import DURING_CAPTURE
 from devarray._cuda.pointers import CPU, CUDA
-from devarray._cuda.streams import StreamLike, StreamRef, stream_for
+from devarray._cuda.streams import WHOLE_DEVICE, StreamLike, StreamRef, stream_for
 from devarray._errors import CaptureError
 from devarray._exchange import array_interface, dlpack, foreign
 from devarray._layout import Layout, address_of, dense, parse_dtype, parse_shape
@@ -151,7 +151,7 @@ class DeviceArray:
                 "use from_dlpack(), or from_numpy() for host data"
             ) from error
         memory = array_interface.parse(interface)
-        if not (isinstance(obj, DeviceArray) and memory.address):
+        if not (isinstance(obj, DeviceArray)):
             return cls._borrow(memory, obj, stream)
         with obj._view(0, obj._layout)._temporary() as view:  # the memory must survive obj.close()
             return cls._borrow(memory, view, stream)
@@ -160,6 +160,8 @@ class DeviceArray:
     def from_dlpack(cls, obj: object, *, stream: StreamLike | None = None) -> Self:
         """Wrap the memory of a DLPack object or capsule without copying it."""
         capsule, pending = dlpack.capsule_of(obj, stream)
+        if isinstance(obj, DeviceArray) and pending != WHOLE_DEVICE:
+            pending = obj._export_stream()  # during its capture, it could not order our stream
         tensor = dlpack.Tensor(capsule)
         self = cls._borrow(tensor.parse(pending), tensor, stream, BufferError)
         tensor.consume()
@@ -182,7 +184,7 @@ class DeviceArray:
                 kind, own = lender.placement.kind, lender.layout
                 start, end = lender.address + own.low, lender.address + own.high
             foreign.require_within(memory, start, end, bool(lender), error)
-        loan, kind = Loan(producer, lender), stated_kind or kind
+        loan, kind = Loan(producer if layout.nbytes else None, lender), stated_kind or kind
         block = heap.borrow(self, ref, layout, address, kind, loan, (start, end), pending)
         return self._bind(block, readonly, False)
 

@@ -167,12 +167,12 @@ def test_an_export_to_a_capturing_stream_waits_for_the_producer(stream, cuda_str
 
 @MODES
 @pytest.mark.parametrize("borrow", BORROWS, ids=["dlpack", "interface"])
-def test_borrowing_between_any_streams(borrow, mode, visible, cuda_stream):
-    streams = [None, visible, cuda_stream]
+def test_borrowing_between_any_streams(borrow, mode, stream, cuda_stream):
+    streams = [None, stream, cuda_stream]
     lenders = [exposed(4, 3, stream=own) for own in streams]
-    with captured(visible, mode):
+    with captured(stream, mode):
         results = [
-            copy_on(visible, borrow(lender, stream=own)) for lender in lenders for own in streams
+            copy_on(stream, borrow(lender, stream=own)) for lender in lenders for own in streams
         ]
     assert all(result.to_numpy().tolist() == [3] * 4 for result in results)
 
@@ -196,12 +196,13 @@ def test_such_a_borrow_may_be_exported_to_a_capture_that_it_names(stream):
     assert result.to_numpy().tolist() == [1] * 4
 
 
-def test_a_borrow_during_a_capture_still_follows_the_work_before_it(stream, cuda_stream):
+@pytest.mark.parametrize("borrow", BORROWS, ids=["dlpack", "interface"])
+def test_a_borrow_during_a_capture_still_follows_the_work_before_it(borrow, stream, cuda_stream):
     lender = exposed(4, 0, stream=stream)
     delay(stream)
     memset(lender.data_ptr(), 1, 4, stream)
     with captured(stream):
-        borrowed = DeviceArray.from_cuda_array_interface(lender, stream=cuda_stream)
+        borrowed = borrow(lender, stream=cuda_stream)
     assert borrowed.to_numpy(stream=cuda_stream).tolist() == [1] * 4
 
 

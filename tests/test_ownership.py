@@ -202,10 +202,11 @@ def test_a_past_borrower_does_not_hide_a_write_after_close(ending, borrow, cuda_
     assert_a_write_is_reported(pointer, cuda_stream)
 
 
-def test_a_past_borrower_of_no_elements_does_not_hide_a_write_after_close(cuda_stream):
+@BORROWS
+def test_a_past_borrower_of_no_elements_does_not_hide_a_write_after_close(borrow, cuda_stream):
     array = exposed(100)
     pointer = array.data_ptr()
-    DeviceArray.from_dlpack(array[:0])
+    borrow(array[:0])
     array.close()
     assert_a_write_is_reported(pointer, cuda_stream)
 
@@ -539,6 +540,29 @@ def test_a_finalizer_may_read_wherever_a_new_array_builds_a_container(size, cuda
     assert count > 1
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_finalizer_may_read_just_before_a_guard_is_sent(count, monkeypatch):
+    other, copy, calls = exposed(4), cu.cuMemcpyAsync, itertools.count(1)
+
+    def read_then_copy(*arguments):
+        if next(calls) == count:
+            other.to_numpy()
+        return copy(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cu, "cuMemcpyAsync", read_then_copy)
+        array = DeviceArray.zeros(140_001 + count, "u1")
+    assert exposed(1000).to_numpy().all()
+    assert not array.to_numpy().any()
+
+
+def test_a_view_that_is_garbage_outlives_a_close_in_its_finalizer():
+    array, seen = exposed(4), []
+    Cycle(lambda view: (array.close(), seen.append(view.to_numpy().tolist())), array[1:])
+    gc.collect()
+    assert seen == [[1] * 3]
+
+
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_ctrl_c_at_any_point_leaves_devarray_working_on_every_thread(operation):
     script = f"""
@@ -711,10 +735,10 @@ class Shuffler:
             memcpy(result.data_ptr(), source.data_ptr(), 100, self.stream)
         self.pairs.append((result, host))
 
-    def run(self, steps, finalizers=True):
+    def run(self, steps):
         often = [self.make, self.make, self.view, self.borrow, self.copy, self.read, self.write]
         often += [self.launch, self.launch_and_let_go, self.drop, self.close, self.share]
-        actions = often * 4 + [self.litter] * 2 * finalizers + [self.check, self.hold]
+        actions = often * 4 + [self.litter, self.litter, self.check, self.hold]
         for _ in range(steps):
             self.random.choice(actions)()
             if len(self.pairs) > 30:
@@ -725,14 +749,12 @@ class Shuffler:
         return self.finalized
 
 
-def shuffle(seed, threads, steps, finalizers=True):
+def shuffle(seed, threads, steps):
     host = sample(100, "u1")
     shared = [(DeviceArray.from_numpy(host), host) for _ in range(3)]
     with collecting_after(20), ThreadPoolExecutor(threads) as pool:
         results = list(
-            pool.map(
-                lambda n: Shuffler(seed * 100 + n, shared).run(steps, finalizers), range(threads)
-            )
+            pool.map(lambda n: Shuffler(seed * 100 + n, shared).run(steps), range(threads))
         )
     gc.collect()
     devarray.check()
@@ -744,6 +766,4 @@ def shuffle(seed, threads, steps, finalizers=True):
 @pytest.mark.parametrize(("seed", "threads"), [(0, 1), (1, 4), (2, 4)])
 @pytest.mark.usefixtures("eager_threads")
 def test_random_use_agrees_with_numpy(seed, threads):
-    finalized = shuffle(seed, threads, 1200 // threads, finalizers=threads == 1)
-    assert all(finalized)
-    assert finalized or threads > 1
+    assert set(shuffle(seed, threads, 1200 // threads)) == {True}

@@ -160,7 +160,7 @@ def fill(gpu: Gpu, address: int, size: int, pattern: bytes) -> None:
 
 @functools.lru_cache(32)
 def _prepared(pattern: bytes) -> tuple[int, np.ndarray, int]:
-    """The unit of a memset that can write `pattern`, or 0, and some repetitions with their address."""
+    """The unit of a memset for `pattern`, or 0; some repetitions of it; and their address."""
     units = (unit for unit in _MEMSETS if pattern == pattern[:unit] * (len(pattern) // unit))
     size = max(1, _SEED // len(pattern)) * len(pattern)
     seed = np.frombuffer(tile(pattern, 0, size), BYTE)

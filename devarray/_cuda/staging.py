@@ -54,8 +54,6 @@ class Outbox:
     `flush` in between, or in the middle of any method.
     """
 
-    __slots__ = ("view", "used", "pending", "_stream", "_address", "_runs", "_home", "_end")
-
     def __init__(self, stream: cu.CUstream) -> None:
         buffer = Pinned(SMALL_BUFFER)
         self.view, self.used = buffer.view, 0
@@ -64,6 +62,7 @@ class Outbox:
         self._runs: list[list[int]] = []  # device address, offset in the buffer, size
         self._home: object = None
         self._end = 0
+        self._flushing = False
 
     def commit(self, at: int, size: int, home: object, address: int) -> None:
         """Have `view[at : at + size]` go to `address`.
@@ -95,19 +94,25 @@ class Outbox:
 
     def flush(self, wait: bool = True) -> None:
         """Queue the copies, and finish all work on the stream. Needs the device current."""
-        runs = self._runs
-        while runs:
-            address, at, size = runs[0]
-            if (result := cu.cuMemcpyAsync(address, self._address + at, size, self._stream))[0]:
-                ok(result)
-            del runs[:1]
-        if wait:
-            mode = cu.cuThreadExchangeStreamCaptureMode(RELAXED)[1]  # or it would end a capture
-            try:
-                result = cu.cuStreamSynchronize(self._stream)
-            finally:
-                cu.cuThreadExchangeStreamCaptureMode(mode)
-            if result[0]:
-                ok(result)
+        interrupts, runs = self._flushing, self._runs
+        try:
+            self._flushing = True
+            while runs:
+                address, at, size = runs[0]
+                if (result := cu.cuMemcpyAsync(address, self._address + at, size, self._stream))[0]:
+                    ok(result)
+                del runs[:1]
+        finally:
+            self._flushing = interrupts
+        if not wait:
+            return
+        mode = cu.cuThreadExchangeStreamCaptureMode(RELAXED)[1]  # or it would end a capture
+        try:
+            result = cu.cuStreamSynchronize(self._stream)
+        finally:
+            cu.cuThreadExchangeStreamCaptureMode(mode)
+        if result[0]:
+            ok(result)
+        if not interrupts:  # else a copy from the buffer may be about to start
             self.used = 0
             self.pending = False

@@ -11,7 +11,7 @@ import contextlib
 import gc
 import itertools
 import operator
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple, ParamSpec, TypeVar
 
@@ -29,7 +29,7 @@ from devarray._cuda.staging import SMALL_BUFFER
 from devarray._cuda.streams import WHOLE_DEVICE, StreamRef
 from devarray._errors import CaptureError, OutOfMemoryError
 from devarray._layout import Layout, opaque
-from devarray._memory import contents, damage, holds
+from devarray._memory import collector, contents, damage, holds
 from devarray._memory.block import (
     CLOSED,
     DROPPED,
@@ -49,7 +49,7 @@ from devarray._memory.inspector import Inspector, raise_any
 from devarray._memory.lock import Lock, change
 from devarray._memory.placements import Borrowed, Loan
 from devarray._memory.plan import NO_GUARDS, READ_ONLY, Alignment, Plan, Span, plan_for
-from devarray._memory.quarantine import Quarantine
+from devarray._memory.quarantine import Quarantine, Queue
 from devarray._memory.slabs import Slabs
 from devarray._memory.stock import Stock
 from devarray._patterns import poison
@@ -63,15 +63,6 @@ _SMALL_COPY = 16 << 10  # up to this size, bytes objects are the quickest way to
 _BORROWED = {kind: Borrowed(kind) for kind in (CUDA, PINNED, MANAGED)}
 _NO_SWITCH = contextlib.nullcontext()
 _placement = operator.attrgetter("placement")
-
-# The collector kills weak references before it runs finalizers, which may still use the arrays.
-# It calls this with each phase, which leaves the current one last. C code cannot swallow Ctrl-C.
-_gc_phases = OrderedDict(start=None, stop=None)
-gc.callbacks.append(_gc_phases.move_to_end)  # type: ignore[arg-type]
-
-
-def _is_collecting() -> bool:
-    return list(_gc_phases)[-1] == "start"
 
 
 class Request(NamedTuple):
@@ -426,7 +417,7 @@ class Heap:
             self._wait(None, stream, previous)
 
     def wait_unless_capturing(self, *handles: int) -> bool:
-        """Wait for the device, and release nothing. The streams are asked about capture too."""
+        """Wait for the device and release nothing. These streams are asked about capture too."""
         with self.gpu.scope() as previous:
             if self._is_capturing(previous, *handles):
                 return False
@@ -443,7 +434,7 @@ class Heap:
         if stream is None or (self._unready and block in self._unready):
             stream, quarantine = None, self._quarantine
             if (quarantine.prompt or quarantine.size > quarantine.limit) and self._may_release():
-                blocks = self._lock.change(quarantine.take, quarantine.prompt)
+                blocks = self._take(quarantine.take, quarantine.prompt)
                 self._sweep(previous, blocks, quarantine.size > quarantine.limit)
             if block and block.stream.is_apart:
                 self._synchronize(block.stream.handle, previous)
@@ -507,14 +498,19 @@ class Heap:
                 hold_back(block)
 
     def _may_release(self) -> bool:
-        return not (self._lock.is_interrupted() or _is_collecting())
+        return not (self._lock.is_interrupted() or collector.is_running())
+
+    @change
+    def _take(self, take: Callable[..., list[Block]], *queue: Queue) -> list[Block]:
+        """Blocks to release. Another thread may have begun to collect since `_may_release`."""
+        return [] if collector.is_running() else take(*queue)
 
     def _tidy(self, stream: StreamRef, previous: int) -> None:
         """Before an allocation: free what needs no wait, and wait only as a last resort."""
         self._settle()
         quarantine = self._quarantine
         if quarantine.unused and self._may_release():
-            self._free(self._lock.change(quarantine.take, quarantine.unused))
+            self._free(self._take(quarantine.take, quarantine.unused))
         if max(quarantine.size, self._stock.spare_bytes) > quarantine.hard_limit:
             self._sweep_if_over(0, stream, previous)
 
@@ -528,7 +524,7 @@ class Heap:
         quarantine = self._quarantine
         if older_too:
             self._stock.trim_spares(quarantine.limit // 4)  # these went unused since the last sweep
-            blocks += self._lock.change(quarantine.take_older)
+            blocks += self._take(quarantine.take_older)
         self._release(blocks, previous)
         self._stock.trim_spares(quarantine.hard_limit)
 
@@ -594,9 +590,7 @@ class Heap:
             return True
         while True:  # letting a producer go can drop further arrays
             self._count_ended()
-            blocks = self._lock.change(
-                quarantine.take_older if spare_latest else quarantine.take_all
-            )
+            blocks = self._take(quarantine.take_older if spare_latest else quarantine.take_all)
             self._release(blocks, previous)
             if all(placement.quiet for placement in set(map(_placement, blocks))):
                 break
@@ -609,8 +603,8 @@ class Heap:
     def close(self, block: Block, lease: Lease | Block) -> None:
         """End a lease. If it was the last, nothing may use the memory again."""
         self.end(lease)
-        # The views of an array that is garbage have lost their leases, but may still be in use.
-        if lease() is None or self._lock.is_interrupted():
+        # Views that are garbage have lost their leases, but a finalizer may still use them.
+        if collector.is_running_here() or self._lock.is_interrupted():
             return
         if block.checked != NEVER and self._any_holds():
             self.release_holds()

@@ -66,12 +66,12 @@ def call(d: Driver, entry: Entry, words: Sequence[int]) -> int:
     for position in narrow:
         arguments[position] &= 0xFFFFFFFF
     with d.lock:
-        for trace in d.traces:
-            trace.calls.append(name)
         # A real driver runs no finalizer in a call. One that did could deadlock with `d.lock`.
         collects = gc.isenabled()
         try:
             gc.disable()
+            for trace in d.traces:
+                trace.calls.append(name)
             if needs_init and not d.devices:
                 raise Refusal(Status.NOT_INITIALIZED)
             if needs_health and d.scheduler.fault:
