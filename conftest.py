@@ -10,6 +10,8 @@ import devarray.simulator
 
 pytest_plugins = ["pytester"]
 
+collect_ignore = ["examples/test_overrun.py"]  # it fails on purpose; test_main.py runs it
+
 _ABSENT = 3
 
 

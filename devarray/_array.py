@@ -391,7 +391,7 @@ class DeviceArray:
 
     def __len__(self) -> int:
         if not self.shape:
-            raise TypeError("a 0-d array has no len(); use .size")
+            raise TypeError("len() of unsized object: the array is 0-d; use .size")
         return self.shape[0]
 
     def __repr__(self) -> str:

@@ -265,3 +265,22 @@ def test_compute_capability(cuda_device):
     assert devarray.is_available()
     assert devarray.compute_capability() == cuda_device.compute_capability
     assert devarray.compute_capability(cuda_device) == devarray.compute_capability(0)
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(np.int64(2**53 + 1), "f8"), (2**64 + 1, "g")])
+def test_an_integer_that_a_float_would_round_is_refused(value, dtype):
+    with pytest.raises(ValueError, match="does not fit"):
+        DeviceArray.zeros(1, dtype).copy_from_host([value])
+
+
+def test_the_sign_of_zero_survives():
+    signs = [np.signbit(DeviceArray.full(1, zero, "f4").to_numpy()[0]) for zero in (0.0, -0.0, 0)]
+    assert signs == [False, True, False]
+
+
+def test_every_public_name_has_a_docstring():
+    owners = [devarray, devarray.testing, devarray.simulator]
+    named = [getattr(owner, name) for owner in owners for name in owner.__all__]
+    for cls in (DeviceArray, devarray.CheckedMemoryResource):
+        named += [getattr(cls, name) for name in vars(cls) if not name.startswith("_")]
+    assert [value for value in named if not value.__doc__] == []

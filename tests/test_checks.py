@@ -29,6 +29,14 @@ def test_empty_is_nan_even_in_recycled_memory(dtype, count):
     assert np.isnan(DeviceArray.empty(count, dtype).to_numpy()).all()
 
 
+@pytest.mark.parametrize("name", ["complex32", "bcomplex32"])
+def test_empty_is_nan_as_a_narrow_complex_number(name):
+    if not hasattr(ml_dtypes, name):
+        pytest.skip("ml_dtypes is too old")
+    parts = DeviceArray.empty(3, getattr(ml_dtypes, name)).view("f2").to_numpy()
+    assert np.isnan(parts).all()
+
+
 @pytest.mark.parametrize("dtype", "bBhHiIqQ")
 def test_empty_is_unlikely_as_an_integer(dtype):
     values = DeviceArray.empty(5, dtype).to_numpy()

@@ -32,7 +32,7 @@ def test_the_driver_calls_of_a_typical_test():
             return sum(word in call for call in trace.calls)
 
         assert (count(once, "Memcpy"), count(once, "Synchronize")) == (2, 3), once.calls
-        assert len(once.calls) <= 12, once.calls
+        assert len(once.calls) <= 9, once.calls
         with simulator.trace() as many:  # with the checks on release
             for _ in range(2000):
                 typical_test(host, stream)

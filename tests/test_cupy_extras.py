@@ -295,6 +295,14 @@ def test_pickles_of_any_dtype_load(dtype):
                 assert not host.nbytes or array.strides == host.strides
 
 
+@pytest.mark.parametrize("dtype", [">g", ">G"])
+@pytest.mark.parametrize("loads", [pickle.loads, pickle._loads])
+def test_pickles_of_big_endian_longdouble_load(dtype, loads):
+    host = np.arange(3).astype(dtype)
+    for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
+        assert (loads(pickle.dumps(PickledAs(host), protocol)).get() == host).all()
+
+
 def test_arrays_of_float8_can_be_made():
     float8 = pytest.importorskip("ml_dtypes").float8_e4m3fn
     for array in (cp.ones(2, float8), cp.asarray(np.ones(2, float8)), cp.ones(2).astype(float8)):

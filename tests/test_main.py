@@ -46,8 +46,17 @@ def test_a_driver_older_than_the_bindings_is_a_broken_install():
     assert run_python(script) == ""
 
 
-def test_the_readme_example_passes(pytester):
+def test_the_readme_shows_the_example_and_its_report(pytester):
     readme = (HERE.parent / "README.md").read_text("utf-8")
-    example = re.search("```python\n(.*?)```", readme, re.S)[1]
-    pytester.makepyfile(example)
+    code, report = re.search("```python\n(.*?)```\n\n```\n(.*?)```", readme, re.S).groups()
+    example = (HERE.parent / "examples/test_overrun.py").read_text("utf-8")
+    assert example.endswith(code)
+    pytester.makepyfile(**{"examples/test_overrun": example})
+    result = pytester.runpytest_subprocess()
+    result.assert_outcomes(failed=1)
+    for line in report.splitlines():
+        assert line.strip() in result.stdout.str().replace("\\", "/")
+    pytester.makepyfile(
+        **{"examples/test_overrun": example.replace("0, 2, stream", "0, 1, stream")}
+    )
     pytester.runpytest_subprocess().assert_outcomes(passed=1)

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import gc
 import pickle
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -309,9 +310,14 @@ array.__module__ = "devarray.cupy"  # pickles name this function, so give its pu
 def _may_be_unpickled(obj: object) -> bool:
     """A pickle is a call of array(host), and must open whatever its dtype.
 
-    Its dtype is a private copy, which tells it from a new longdouble array, but not from strings.
+    Its dtype is usually a private copy. A big-endian longdouble comes back just like a new array.
     """
-    return type(obj) is np.ndarray and not (obj.dtype.isbuiltin or obj.dtype.hasobject)
+    if type(obj) is not np.ndarray or obj.dtype.hasobject:
+        return False
+    if obj.dtype.isbuiltin and obj.dtype.type in (np.longdouble, np.clongdouble):
+        unpicklers = pickle.Unpickler, pickle._Unpickler
+        return any(issubclass(type(other), unpicklers) for other in gc.get_objects())
+    return not obj.dtype.isbuiltin
 
 
 def _suits(a: ndarray, dtype: np.dtype | None, order: str) -> bool:
