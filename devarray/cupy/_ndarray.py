@@ -1,9 +1,9 @@
 """cupy.ndarray, a DeviceArray with CuPy's spellings, casting and broadcasting, and cupy.array."""
 
 import functools
+import gc
 import math
 import operator
-import gc
 import pickle
 import types
 from collections.abc import Callable, Iterable, Sequence
