@@ -1,5 +1,6 @@
 """One fault costs one test."""
 
+import itertools
 import re
 import shlex
 import sys
@@ -44,12 +45,12 @@ GUILTY_AND_INNOCENT = """
         def test_last(): fault()
 """
 _BEGIN = "ok(cu.cuStreamBeginCapture(stream.handle, cu.CUstreamCaptureMode(0)))"
-CAPTURES = {
-    "fixture": f"stream = cuda_stream; {_BEGIN}; del stream, cuda_stream",
-    "own stream": f"stream = cuda_device.create_stream(); {_BEGIN}",
-    "builder": "builder = cuda_stream.create_graph_builder().begin_building('global')",
-    "own builder": "builder = cuda_device.create_graph_builder().begin_building('global')",
-}
+CAPTURES = [
+    f"stream = cuda_stream; {_BEGIN}; del stream, cuda_stream",
+    f"stream = cuda_device.create_stream(); {_BEGIN}",
+    "builder = cuda_stream.create_graph_builder().begin_building('global')",
+    "builder = cuda_device.create_graph_builder().begin_building('global')",
+]
 
 
 def verdicts(result):
@@ -119,13 +120,7 @@ def test_the_sanitizer_command_runs_that_one_test(run_pytest, pytester):
 
 @pytest.mark.parametrize(
     "options",
-    [
-        ["-n1"],
-        ["-n2"],
-        ["-n1", "--max-worker-restart=0", "--devarray-leaks", *RERUNS],
-        *(["-n2", f"--dist={mode}"] for mode in ("loadscope", "loadgroup", "worksteal", "each")),
-        ["-n1", "--dist=loadfile"],
-    ],
+    [["-n2"], ["-n1", "--max-worker-restart=0", "--devarray-leaks", *RERUNS]],
     ids=" ".join,
 )
 def test_under_xdist_every_other_test_runs_once(run_pytest, options):
@@ -137,22 +132,51 @@ def test_under_xdist_every_other_test_runs_once(run_pytest, options):
         ("PASSED", "test_teardown"),
         ("ERROR", "test_teardown"),
     ]
-    assert verdicts(result) == sorted(expected * (2 if "--dist=each" in options else 1))
+    assert verdicts(result) == sorted(expected)
     assert result.ret == pytest.ExitCode.TESTS_FAILED
     result.stdout.no_re_match_line(".*(crashed|RERUN|unusable)")
 
 
-@pytest.mark.parametrize("mode", ["load", "worksteal"])
+@pytest.mark.parametrize("mode", ["load", "worksteal", "loadscope", "loadgroup", "each"])
 def test_a_new_worker_takes_the_tests_in_the_same_order(run_pytest, mode):
     source = """
         turn = int(os.environ["PYTEST_XDIST_WORKER"][2:]) // 2 * 7
         @pytest.mark.parametrize("number", [*range(turn, 60), *range(turn)])
         def test_it(number, cuda_stream):
-            fault() if number % 20 == 3 else use_the_gpu()
+            fault() if number in (0, 5, 59) else use_the_gpu()
     """
     result = run_pytest(FAULT + source, "-rA", "-pxdist", "-n2", f"--dist={mode}")
-    expected = [("FAILED" if n % 20 == 3 else "PASSED", f"test_it[{n}]") for n in range(60)]
-    assert verdicts(result) == sorted(expected)
+    expected = [("FAILED" if n in (0, 5, 59) else "PASSED", f"test_it[{n}]") for n in range(60)]
+    assert verdicts(result) == sorted(expected * (2 if mode == "each" else 1))
+
+
+def test_xdist_is_left_alone_until_a_fault(run_pytest, pytester):
+    pytester.makeconftest("""
+        import os, pytest
+        from xdist.scheduler import LoadFileScheduling
+        from xdist.workermanage import WorkerController
+
+        class Mine(LoadFileScheduling):
+            def add_node(self, node):
+                assert type(node) is WorkerController
+                super().add_node(node)
+
+        def pytest_xdist_make_scheduler(config, log): return Mine(config, log)
+
+        @pytest.hookimpl(wrapper=True, tryfirst=True)
+        def pytest_runtest_protocol(item):
+            with open("started", "a") as file:
+                print(item.name, file=file)
+            return (yield)
+    """)
+    source = """
+        def test_faults(cuda_stream): fault()
+        def test_innocent(): use_the_gpu()
+    """
+    result = run_pytest(FAULT + source, "-v", "-pxdist", "-n1")
+    result.assert_outcomes(failed=1, passed=1)
+    result.stdout.fnmatch_lines(["scheduling tests via Mine"])
+    assert (pytester.path / "started").read_text().split() == ["test_faults", "test_innocent"]
 
 
 def test_a_new_worker_that_collects_other_tests_stops_the_run(run_pytest):
@@ -197,24 +221,28 @@ def test_reruns_keep_the_explanation(run_pytest):
     assert "compute-sanitizer" in reports(result)["test_it"]
 
 
-@pytest.mark.parametrize("ending", ["assert False", "ok(cu.cuCtxSynchronize())", "pytest.skip()"])
-@pytest.mark.parametrize("begin", CAPTURES.values(), ids=CAPTURES)
-def test_a_failure_during_capture_costs_one_test(run_pytest, begin, ending):
-    source = f"""
-        def test_stops(cuda_device, cuda_stream):
+def test_a_failure_during_capture_costs_one_test(run_pytest):
+    endings = ["assert False", "ok(cu.cuCtxSynchronize())", "pytest.skip()"]
+    source, expected = FAULT, {}
+    for case, (begin, ending) in enumerate(itertools.product(CAPTURES, endings)):
+        source += f"""
+        def test_stops_{case}(cuda_device, cuda_stream):
             {begin}
             {ending}
-        def test_innocent(cuda_stream):
+        def test_innocent_{case}(cuda_stream):
             ok(cu.cuMemFree(ok(cu.cuMemAlloc(1))))
             ok(cu.cuCtxSynchronize())
             use_the_gpu()
-        def test_overruns(cuda_stream):
+        def test_overruns_{case}(cuda_stream):
             memset(DeviceArray.zeros(4, "u1").data_ptr(), 0, 5, cuda_stream)
-    """
-    result = run_pytest(FAULT + source, "-rfE")
-    stops = {} if "skip" in ending else {"test_stops": ["FAILED"]}
-    assert outcomes(result) == stops | {"test_overruns": ["FAILED"]}
-    assert "past the end of uint8[4]" in reports(result)["test_overruns"]
+        """
+        expected[f"test_overruns_{case}"] = ["FAILED"]
+        if "skip" not in ending:
+            expected[f"test_stops_{case}"] = ["FAILED"]
+    result = run_pytest(source, "-rfE", "--tb=short")
+    assert outcomes(result) == expected
+    for name, report in reports(result).items():
+        assert ("past the end of uint8[4]" in report) == ("overruns" in name)
 
 
 def test_a_unittest_failure_during_capture_costs_one_test(run_pytest):

@@ -5,9 +5,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Generator
 from contextlib import nullcontext
-from typing import Any
 
 import pytest
 
@@ -15,10 +13,8 @@ from devarray import MemoryCheckError, _runner
 from devarray._errors import CudaError, HoldTimeoutWarning
 from devarray.pytest_plugin import _faults, _summary, _xdist
 from devarray.pytest_plugin._gpu import Unmet, needs_gpu
-from devarray.pytest_plugin._run import RUN, forget_attributes
+from devarray.pytest_plugin._run import RUN, Wrapper, forget_attributes
 from devarray.pytest_plugin._unread import Unread, chain
-
-Wrapper = Generator[None, Any, Any]
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -137,7 +133,7 @@ class AfterTest:
 
     def _ruin(self, item: pytest.Item, error: str) -> CudaError:
         self.run.ruined_by, self.ruined_now = item.nodeid, True
-        _xdist.retire_worker(item.session)
+        _xdist.retire_worker(item.config)
         if hasattr(item, "execution_count"):  # pytest-rerunfailures: no attempt can pass now
             item.add_marker(pytest.mark.flaky(reruns=0, condition=False), append=False)
         return CudaError(_faults.explain(error, item))

@@ -7,15 +7,11 @@ passed. So the reports of a test that still has arrays are held back until then.
 import builtins
 import gc
 import types
-from collections.abc import Generator
-from typing import Any
 
 import pytest
 
 from devarray import _runner
-from devarray.pytest_plugin._run import RUN, forget_attributes
-
-Wrapper = Generator[None, Any, Any]
+from devarray.pytest_plugin._run import RUN, Wrapper, forget_attributes
 
 # Everything can be reached through these, so a fixture does not own what lies beyond them.
 _SHARED = (

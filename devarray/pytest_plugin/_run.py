@@ -1,8 +1,9 @@
 """What the parts of the plugin share for the length of a run."""
 
 import sys
+from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -10,6 +11,8 @@ import devarray
 
 if TYPE_CHECKING:
     from cuda.core import Device, Stream
+
+Wrapper = Generator[None, Any, Any]  # what a hook wrapper is
 
 
 @dataclass

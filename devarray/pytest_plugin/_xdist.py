@@ -1,39 +1,60 @@
-"""Replace a pytest-xdist worker whose CUDA context is ruined.
+"""Replace a pytest-xdist worker whose CUDA context is ruined. Until one is, xdist is left alone.
 
 xdist's own recovery is for crashes: it blames a test, gives up after a few, and loses or repeats
-tests under some --dist modes. So the worker ends its session in good order, and the scheduler never
-learns of it: it gives its orders to a seat, and a new worker takes the seat over.
+tests under some --dist modes. So the scheduler never learns of the change. The worker hands its
+remaining tests back and ends in good order, and a new one takes over its seat.
 """
 
 import contextlib
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pytest
 
-Wrapper = Generator[None, Any, Any]
+from devarray.pytest_plugin._run import Wrapper
+
 Worker = Any  # xdist's WorkerController
 
-_RETIRING = "devarray: this worker's CUDA context is ruined"
 _ORDER = "devarray_test_order"
 
 
 # In a worker
 
 
-def retire_worker(session: pytest.Session) -> None:
-    if hasattr(session.config, "workerinput") and not session.shouldstop:
-        session.shouldstop = _RETIRING
+def retire_worker(config: pytest.Config) -> None:
+    if hasattr(config, "workerinput"):
+        config.pluginmanager.register(_Retirement())
 
 
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_sessionfinish(session: pytest.Session) -> Wrapper:
-    try:
+class _Declined(Exception):
+    """Passes from one wrapper to the next, so that no other plugin sees the test start."""
+
+
+class _Retirement:
+    announced = False
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.announced = vars(report)["devarray_retiring"] = True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_protocol")
+    def pytest_1_decline(self) -> Wrapper:
+        if self.announced:  # or the controller would take the test for done
+            raise _Declined
         return (yield)
-    except Exception:
-        if session.shouldstop != _RETIRING:  # then no fixture's teardown can use the GPU
-            raise
+
+    # Hooks are registered in alphabetical order, and a later one wraps an earlier one.
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_protocol")
+    def pytest_2_carry_on(self) -> Wrapper:
+        with contextlib.suppress(_Declined):
+            return (yield)
+        return True
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self) -> Wrapper:
+        with contextlib.suppress(Exception):  # no fixture's teardown can use the GPU now
+            return (yield)
         return []
 
 
@@ -51,74 +72,82 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 class _Seat:
-    """Stands for a worker and its successors, and remembers the orders not yet carried out."""
+    """Takes the scheduler's orders for a worker that retires, and for all its successors."""
 
-    def __init__(self, worker: Worker) -> None:
-        self.first = self.worker = worker
-        self.tests: list[str] = []
+    def __init__(self, first: Worker, tests: Sequence[str]) -> None:
+        self.first, self.tests = first, tests
+        self.closing: bool = first.shutting_down
+        self.vacate(first)
+
+        # The scheduler keeps the worker itself, in tables that only it knows.
+        class Seated(type(first)):  # type: ignore[misc]
+            send_runtest_some, send_runtest_all = self.run, self.run_all
+            send_steal, shutdown = self.give_back, self.close
+            shutting_down = property(lambda _: self.is_closing())
+
+        first.__class__ = Seated
+
+    def vacate(self, leaver: Worker) -> None:
+        leaver.shutdown()
+        self.leaver, self.worker = leaver, None
+        self.guilty_test_is_done = False
+        self.declined: list[int] = []
         self.to_run: list[int] = []
         self.to_give_back: Sequence[int] | None = None
-        self.closing = False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.first, name)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self.worker
-
-    def __hash__(self) -> int:
-        return hash(self.first)
-
-    @property
-    def shutting_down(self) -> bool:
-        return self.worker.shutting_down
-
-    def send_runtest_some(self, indices: Sequence[int]) -> None:
-        self.to_run += indices
-        with contextlib.suppress(OSError):  # the worker has just left
-            self.worker.send_runtest_some(indices)
-
-    def send_runtest_all(self) -> None:
-        self.send_runtest_some(list(range(len(self.tests))))
-
-    def send_steal(self, indices: Sequence[int]) -> None:
-        self.to_give_back = indices
-        with contextlib.suppress(OSError):
-            self.worker.send_steal(indices)
-
-    def shutdown(self) -> None:
-        self.closing = True
-        self.worker.shutdown()
 
     def hand_to(self, successor: Worker) -> None:
         self.worker = successor
-        successor.send_runtest_some(self.to_run)
+        self.run(self.declined + self.to_run)
         if self.to_give_back is not None:
-            successor.send_steal(self.to_give_back)
+            self.give_back(self.to_give_back)
         if self.closing:
-            successor.shutdown()
+            self.close()
+
+    def run(self, indices: Sequence[int]) -> None:
+        if self.worker:
+            self.worker.send_runtest_some(indices)
+        else:
+            self.to_run += indices
+
+    def run_all(self) -> None:
+        self.run(list(range(len(self.tests))))
+
+    def give_back(self, indices: Sequence[int]) -> None:
+        if self.worker:
+            self.worker.send_steal(indices)
+        else:
+            self.to_give_back = indices
+
+    def is_closing(self) -> bool:
+        return self.worker.shutting_down if self.worker else self.closing
+
+    def close(self) -> None:
+        self.closing = True
+        if self.worker:
+            self.worker.shutdown()
 
 
 class _Seating:
-    """Any of xdist's schedulers, which is shown seats in place of workers."""
+    """Any of xdist's schedulers, to which each successor looks like the first in its seat."""
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         self.seats: dict[Worker, _Seat] = {}
-        self.vacant: _Seat | None = None
+        self.retired: set[Worker] = set()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.scheduler, name)
 
+    def _known_as(self, node: Worker) -> Worker:
+        return self.seats[node].first if node in self.seats else node
+
     def add_node(self, node: Worker) -> None:
         if node not in self.seats:
-            self.seats[node] = _Seat(node)
-            self.scheduler.add_node(self.seats[node])
+            self.scheduler.add_node(node)
 
     def add_node_collection(self, node: Worker, collection: Sequence[str], *more: Any) -> None:
-        if (seat := self.seats[node]).first is node:
-            seat.tests = list(collection)
-            self.scheduler.add_node_collection(seat, collection, *more)
+        if not (seat := self.seats.get(node)):
+            self.scheduler.add_node_collection(node, collection, *more)
         elif len(collection) != len(seat.tests):
             raise pytest.UsageError(
                 f"devarray: a new worker collected {len(collection)} tests where the one that it "
@@ -126,51 +155,68 @@ class _Seating:
             )
 
     def mark_test_complete(self, node: Worker, item_index: int, duration: float = 0) -> None:
-        self.seats[node].to_run.remove(item_index)
-        self.scheduler.mark_test_complete(self.seats[node], item_index, duration)
+        if (seat := self.seats.get(node)) and seat.leaver is node:
+            if seat.guilty_test_is_done:
+                seat.declined.append(item_index)
+                return
+            seat.guilty_test_is_done = True
+        self.scheduler.mark_test_complete(self._known_as(node), item_index, duration)
 
     def remove_pending_tests_from_node(self, node: Worker, indices: Sequence[int]) -> None:
-        if seat := self.seats.get(node):  # if it has left, its successor will answer
-            seat.to_run = [index for index in seat.to_run if index not in set(indices)]
-            seat.to_give_back = None
-            self.scheduler.remove_pending_tests_from_node(seat, indices)
+        self.scheduler.remove_pending_tests_from_node(self._known_as(node), indices)
 
     def remove_node(self, node: Worker) -> str | None:
-        return self.scheduler.remove_node(self.seats.pop(node))
+        return None if node in self.retired else self.scheduler.remove_node(self._known_as(node))
 
 
-_SEATING = pytest.StashKey[_Seating]()
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config: pytest.Config) -> None:
+    config.pluginmanager.register(_Controller(config))
 
 
-@pytest.hookimpl(wrapper=True, optionalhook=True, tryfirst=True)
-def pytest_xdist_make_scheduler(config: pytest.Config) -> Wrapper:
-    seating = config.stash[_SEATING] = _Seating((yield))
-    return seating
+class _Controller:
+    def __init__(self, config: pytest.Config) -> None:
+        self.distributor: Any = config.pluginmanager.get_plugin("dsession")
+        self.collections: dict[Worker, Sequence[str]] = {}
+        self.seating: _Seating | None = None
+        self.to_fill: _Seat | None = None
 
+    def pytest_xdist_node_collection_finished(self, node: Worker, ids: Sequence[str]) -> None:
+        self.collections[node] = ids
 
-@pytest.hookimpl(optionalhook=True, trylast=True)
-def pytest_testnodedown(node: Worker) -> None:
-    output = getattr(node, "workeroutput", {})
-    distributor = node.config.pluginmanager.get_plugin("dsession")
-    if output.get("shouldstop") != _RETIRING or output["shouldfail"] or distributor.shouldstop:
-        return
-    output["shouldstop"] = False  # xdist would stop the whole run
-    seating = node.config.stash[_SEATING]
-    if seating.seats[node].to_run:
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not hasattr(report, "devarray_retiring"):
+            return
+        if not self.seating:
+            self.seating = self.distributor.sched = _Seating(self.distributor.sched)
+        node = report.node
+        if not (seat := self.seating.seats.get(node)):
+            self.seating.seats[node] = _Seat(node, self.collections[node])
+        elif seat.worker is node:
+            seat.vacate(node)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_testnodedown(self, node: Worker, error: object) -> None:
+        seat = self.seating and self.seating.seats.get(node)
+        if error or not self.seating or not seat or seat.leaver is not node:
+            return
+        self.seating.retired.add(node)
+        stopped = any(map(node.workeroutput.get, ("shouldfail", "shouldstop")))
+        if seat.declined and not (stopped or self.distributor.shouldstop):
+            successor = self._start_successor(node, seat)
+            self.seating.seats[successor] = seat
+            seat.hand_to(successor)
+
+    def _start_successor(self, node: Worker, seat: _Seat) -> Worker:
         node.gateway.exit()  # or the process would keep its GPU memory until the run ends
         if node.config.getoption("cov_source", None):
             # Otherwise pytest-cov starts the new worker by erasing the others' data, even in use.
             options = os.environ.get("PYTEST_ADDOPTS", "")
             node.gateway.spec.env["PYTEST_ADDOPTS"] = f"{options} --cov-append"
-        seat = seating.vacant = seating.seats.pop(node)
+        self.to_fill = seat
         # xdist has no public way to start a worker in the middle of a run.
-        successor = distributor._clone_node(node)
-        seating.seats[successor], seating.vacant = seat, None
-        seat.hand_to(successor)
+        return self.distributor._clone_node(node)
 
-
-@pytest.hookimpl(optionalhook=True)
-def pytest_configure_node(node: Worker) -> None:
-    seating = node.config.stash.get(_SEATING, None)
-    if seating and seating.vacant:
-        node.workerinput[_ORDER] = seating.vacant.tests
+    def pytest_configure_node(self, node: Worker) -> None:
+        if seat := self.to_fill:
+            node.workerinput[_ORDER], self.to_fill = seat.tests, None
