@@ -4,7 +4,7 @@ import os
 
 import pytest
 from plugin_support import XDIST
-from support import run_python
+from support import run_python, with_imports
 
 LIBRARY = """
     try:
@@ -21,11 +21,9 @@ NEEDS_THE_LIBRARY = """
 
 
 @XDIST
-@pytest.mark.parametrize("installed", [False, True])
-def test_as_cupy(run_pytest, pytester, workers, installed, tmp_path, monkeypatch):
-    if installed:
-        (tmp_path / "cupy.py").write_text("raise SystemExit('the real one')")
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+def test_as_cupy(run_pytest, pytester, workers, tmp_path, monkeypatch):
+    (tmp_path / "cupy.py").write_text("raise SystemExit('the real one')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     pytester.makeconftest("import cupy; assert cupy.__name__ == 'devarray.cupy'")
     source = """
         import importlib.util, subprocess, sys
@@ -69,40 +67,63 @@ def test_as_cupy_leaves_no_trace_and_refuses_to_come_second(pytester):
     assert "the real CuPy is already imported" in run_python(script, imports=False)
 
 
-@XDIST
 @pytest.mark.parametrize("way", ["option", "addopts", "key", "variable"])
-def test_it_comes_before_later_plugins(run_pytest, pytester, monkeypatch, way, workers):
+def test_it_comes_before_later_plugins(pytester, monkeypatch, way):
     pytester.makepyfile(library=LIBRARY, its_plugin="import library")
+    pytester.makepyfile(test_inner=with_imports(NEEDS_THE_LIBRARY))
     monkeypatch.setenv("PYTEST_PLUGINS", "devarray.pytest_plugin,its_plugin")
     options = ["--devarray-as-cupy"] * (way == "option")
     ini = {"addopts": "addopts = --devarray-as-cupy", "key": "devarray_as_cupy = True"}
     pytester.makeini(f"[pytest]\n{ini.get(way, '')}")
     if way == "variable":
         monkeypatch.setenv("PYTEST_ADDOPTS", "--devarray-as-cupy")
-    run_pytest(NEEDS_THE_LIBRARY, *options, *workers).assert_outcomes(passed=1)
+    pytester.runpython_c(f"import pytest; pytest.main({options})").assert_outcomes(passed=1)
 
 
-@pytest.mark.parametrize(
-    "looks",
-    [
+@XDIST
+@pytest.mark.parametrize("real_cupy", [False, True])
+def test_the_command_wins_against_an_earlier_plugin(
+    run_pytest, pytester, monkeypatch, workers, real_cupy
+):
+    pytester.makepyfile(library=LIBRARY, its_plugin="import library")
+    if real_cupy:  # in the working directory, which comes before PYTHONPATH
+        pytester.makepyfile(cupy="class cuda:\n class runtime:\n  getDeviceCount = int")
+    monkeypatch.setenv("PYTEST_PLUGINS", "its_plugin,devarray.pytest_plugin")
+    source = NEEDS_THE_LIBRARY + "    def test_status(): assert False"
+    result = run_pytest(source, "-odevarray_as_cupy=true", *workers)
+    result.assert_outcomes(passed=1, failed=1, warnings=0)
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+
+
+def test_the_command_starts_again_only_once(run_pytest, pytester):
+    pytester.makepyfile(its_plugin="import sys; sys.modules['cupy'] = sys")
+    pytester.makeini("[pytest]\naddopts = -p its_plugin")
+    result = run_pytest("", "--devarray-as-cupy")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*the real CuPy is already imported*"])
+
+
+def test_a_program_stops_if_an_earlier_plugin_looked_for_cupy(pytester):
+    looks = [
         LIBRARY,
         "try: import os, cupy as cp\nexcept ImportError: pass",
         "try:\n\tfrom cupy.cuda import runtime\nexcept ImportError: pass",
         "import importlib.util\nHAS_CUPY = importlib.util.find_spec('cupy')",
-    ],
-    ids=["import", "one line", "from", "find_spec"],
-)
-def test_it_stops_the_run_if_an_earlier_plugin_looked_for_cupy(run_pytest, pytester, looks):
-    pytester.makepyfile(library=looks, its_plugin="import library")
-    result = run_pytest(NEEDS_THE_LIBRARY, "-pits_plugin", "--devarray-as-cupy")
-    assert result.ret == pytest.ExitCode.USAGE_ERROR
-    result.stderr.fnmatch_lines(["*comes too late: *`-p devarray.pytest_plugin` ahead of*"])
-
-
-def test_the_remedy_works_and_a_mere_mention_needs_none(run_pytest, pytester):
-    pytester.makepyfile(library=LIBRARY, its_plugin="import library", other="'>>> import cupy'")
-    options = ["-pother", "-pdevarray.pytest_plugin", "-pits_plugin", "--devarray-as-cupy"]
-    run_pytest(NEEDS_THE_LIBRARY, *options).assert_outcomes(passed=1)
+    ]
+    pytester.makepyfile(**{f"looks{number}": source for number, source in enumerate(looks)})
+    pytester.makepyfile(library=LIBRARY, mentions="'>>> import cupy'")
+    pytester.makepyfile(test_inner=with_imports(NEEDS_THE_LIBRARY))
+    result = pytester.runpython_c(
+        "import sys, pytest\n"
+        "for plugin in 'looks0', 'looks1', 'looks2', 'looks3':\n"
+        "    pytest.main(['-p', plugin, '--devarray-as-cupy'])\n"
+        "    del sys.modules[plugin]\n"
+        "pytest.main(['-pmentions', '-pdevarray.pytest_plugin', '-plibrary', '--devarray-as-cupy'])"
+    )
+    result.stderr.fnmatch_lines(
+        [f"*too late: looks{n} is already*`-p devarray.pytest_plugin` ahead of*" for n in range(4)]
+    )
+    result.assert_outcomes(passed=1)
 
 
 @XDIST
