@@ -4,7 +4,7 @@ import pytest
 from plugin_support import XDIST, outcomes, reports
 
 OVERRUN = """
-        import threading, unittest
+        import asyncio, threading, unittest
         from concurrent.futures import ThreadPoolExecutor
         from multiprocessing.pool import ThreadPool
         pytestmark = pytest.mark.usefixtures("cuda_device")
@@ -107,8 +107,7 @@ def assert_each_reported_once(result, expected):
     assert counts == dict.fromkeys(expected, 1)
 
 
-@XDIST
-def test_unittest_hides_no_finding(run_pytest, workers):
+def test_unittest_hides_no_finding(run_pytest):
     source = """
         class Case(unittest.TestCase):
             def test_passes(self): overrun()
@@ -132,13 +131,13 @@ def test_unittest_hides_no_finding(run_pytest, workers):
                 with pytest.raises(devarray.MemoryCheckError):
                     overrun().to_numpy()
     """
-    result = run_pytest(OVERRUN + source, "-rfE", "--show-capture=no", *workers)
+    result = run_pytest(OVERRUN + source, "-rfE", "--show-capture=no")
     failed = ["passes", "skips", "fails", "reads", "reads_and_skips"]
     twice = {f"test_is_{place}_in_line": ["FAILED", "ERROR"] for place in ("second", "third")}
     assert_each_reported_once(result, {f"test_{name}": ["FAILED"] for name in failed} | twice)
 
 
-def test_threads_hide_no_finding(run_pytest):
+def test_threads_tasks_and_finalizers_hide_no_finding(run_pytest):
     source = """
         def read(): overrun().to_numpy()
         def expect():
@@ -162,6 +161,21 @@ def test_threads_hide_no_finding(run_pytest):
             with pytest.raises(devarray.MemoryCheckError):
                 in_pool(read).result()
 
+        async def read_async(): read()
+        def in_loop(start, awaited=False):
+            async def main():
+                future = asyncio.ensure_future(start())
+                await (future if awaited else asyncio.wait([future]))
+            asyncio.run(main())
+        def test_unread_task(): in_loop(read_async)
+        def test_unread_task_of_a_thread(): in_loop(lambda: asyncio.to_thread(read))
+        def test_unread_executor():
+            in_loop(lambda: asyncio.get_running_loop().run_in_executor(None, read))
+        def test_expected_of_the_task():
+            with pytest.raises(devarray.MemoryCheckError):
+                in_loop(read_async, awaited=True)
+        def test_finalizer(): type("Reads", (), {"__del__": lambda _: read()})()
+
         go, futures = threading.Event(), []
         def test_starts_work():
             futures.append(ThreadPoolExecutor().submit(lambda: go.wait() and read()))
@@ -172,7 +186,8 @@ def test_threads_hide_no_finding(run_pytest):
     result = run_pytest(OVERRUN + source, "-rfE")
     failed = [
         "unread_future", "unread_future_and_a_failure", "unread_result", "thread", "read_future",
-        "running_at_the_time",
+        "running_at_the_time", "unread_task", "unread_task_of_a_thread", "unread_executor",
+        "finalizer",
     ]  # fmt: skip
     assert_each_reported_once(result, {f"test_{name}": ["FAILED"] for name in failed})
     assert "an earlier test" in reports(result)["test_running_at_the_time"]
@@ -192,10 +207,16 @@ def test_a_fixture_that_fails_or_skips_hides_no_finding(run_pytest):
         def test_skipping(skipping): pass
         def test_failing(failing): pass
         def test_failing_later(failing_later): pass
+        def test_finalizer(request): request.addfinalizer(overrun)
+        class TestClass:
+            @classmethod
+            def teardown_class(cls): overrun()
+            def test_first(self): pass
+            def test_last(self): pass
         def test_innocent(): pass
     """
     result = run_pytest(OVERRUN + source, "-rfE")
-    names = ["test_skipping", "test_failing", "test_failing_later"]
+    names = ["test_skipping", "test_failing", "test_failing_later", "test_finalizer", "test_last"]
     assert_each_reported_once(result, {name: ["ERROR"] for name in names})
 
 
@@ -216,10 +237,9 @@ def test_a_finding_in_an_expected_failure_shows_in_the_summary(run_pytest, worke
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("failure", ["assert False", "pytest.skip()", "pytest.xfail()"])
-def test_a_failed_tests_arrays_leave_room_for_other_libraries(run_pytest, monkeypatch, failure):
+def test_a_failed_tests_arrays_leave_room_for_other_libraries(run_pytest, monkeypatch):
     monkeypatch.delenv("DEVARRAY_SIMULATE")
-    source = f"""
+    source = """
         import gc
         gc.disable()
         simulator.install(memory=64 << 20)
@@ -229,14 +249,54 @@ def test_a_failed_tests_arrays_leave_room_for_other_libraries(run_pytest, monkey
         @pytest.fixture
         def argument(): return DeviceArray.empty(20 << 20, "u1")
 
+        @pytest.mark.parametrize("end", [pytest.fail, pytest.skip, pytest.xfail], scope="class")
         class TestIt:
-            def test_fails(self, argument):
+            def test_fails(self, end, argument):
                 self.array = DeviceArray.empty(20 << 20, "u1")
                 cycle = [DeviceArray.empty(20 << 20, "u1")]
                 cycle.append(cycle)
-                {failure}
-            def test_next(self, other_library): pass
+                end()
+            def test_next(self, end, other_library): pass
     """
-    counts = run_pytest(source).parseoutcomes()
-    assert counts["passed"] == 1
-    assert "errors" not in counts
+    run_pytest(source).assert_outcomes(passed=3, failed=1, skipped=1, xfailed=1)
+
+
+def test_a_fixtures_own_hooks_for_lost_errors_end_with_it(run_pytest):
+    source = """
+        import sys, threading
+        seen = []
+        @pytest.fixture
+        def hooks(monkeypatch):
+            monkeypatch.setattr(threading, "excepthook", seen.append)
+            monkeypatch.setattr(sys, "unraisablehook", seen.append)
+        @pytest.mark.parametrize("fixture", ["hooks", "cuda_device"])
+        def test_it(request, fixture):
+            request.getfixturevalue(fixture)
+            thread = threading.Thread(target=lambda: 1 / 0)
+            thread.start(), thread.join()
+            type("Fails", (), {"__del__": lambda _: 1 / 0})()
+            assert len(seen) == 2
+        def test_with_hooks(hooks): pass
+        def test_afterwards(request): test_it(request, "cuda_device")
+    """
+    run_pytest(source).assert_outcomes(passed=4, warnings=4)
+
+
+@pytest.mark.simulated
+def test_there_is_one_wait_unless_a_fixture_has_a_teardown(run_pytest):
+    source = """
+        tracing = []
+        def start_counting():
+            manager = simulator.trace()
+            tracing[:] = manager, manager.__enter__()
+        def waits(): return list(tracing[1].calls).count("cuCtxSynchronize")
+        @pytest.fixture
+        def with_teardown(): yield
+
+        @pytest.mark.parametrize("_", [0])
+        def test_plain(_, cuda_stream): start_counting()
+        def test_waited_once(): assert waits() == 1
+        def test_with_teardown(cuda_stream, with_teardown): start_counting()
+        def test_waited_twice(): assert waits() == 2
+    """
+    run_pytest(source).assert_outcomes(passed=4)

@@ -4,7 +4,7 @@ import re
 from xml.etree import ElementTree
 
 import pytest
-from plugin_support import RERUNS, XDIST, outcomes
+from plugin_support import RERUNS, outcomes
 
 LEAKY = """
         cache = []
@@ -12,9 +12,10 @@ LEAKY = """
 """
 
 
-@XDIST
-@pytest.mark.parametrize("reruns", [[], RERUNS], ids=["once", "reruns"])
-def test_leaks(run_pytest, workers, reruns):
+@pytest.mark.parametrize(
+    "options", [[], RERUNS, [*RERUNS, "-pxdist", "-n2"]], ids=["once", "reruns", "xdist"]
+)
+def test_leaks(run_pytest, options):
     source = """
         cache = []
         pytestmark = pytest.mark.needs_gpu
@@ -50,7 +51,7 @@ def test_leaks(run_pytest, workers, reruns):
         class TestAttribute:
             def test_self(self): self.array = DeviceArray.zeros(1, "u1")
     """
-    result = run_pytest(source, "--devarray-leaks", "-rfE", *workers, *reruns)
+    result = run_pytest(source, "--devarray-leaks", "-rfE", *options)
     failed = ["test_leaks", "test_leaks_a_capsule_of_a_fixture", "test_fails"]
     assert outcomes(result) == {name: ["FAILED"] for name in failed}
     result.stdout.fnmatch_lines(["leak: int32[[]7[]] is still alive*", "*: result = DeviceArray*"])

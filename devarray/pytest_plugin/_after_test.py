@@ -1,8 +1,9 @@
 """Blame damaged memory and CUDA errors on the test that caused them, and clear up after it."""
 
 import gc
+import inspect
+import logging
 import sys
-import threading
 import traceback
 import warnings
 from contextlib import nullcontext
@@ -11,14 +12,18 @@ import pytest
 
 from devarray import MemoryCheckError, _runner
 from devarray._errors import CudaError, HoldTimeoutWarning
-from devarray.pytest_plugin import _faults, _summary, _xdist
+from devarray.pytest_plugin import _faults, _fixtures, _summary, _xdist
 from devarray.pytest_plugin._gpu import Unmet, needs_gpu
 from devarray.pytest_plugin._run import RUN, Wrapper, forget_attributes
 from devarray.pytest_plugin._unread import Unread, chain
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(AfterTest(config))
+    plugin = AfterTest(config)
+    config.pluginmanager.register(plugin)
+    log = logging.getLogger("asyncio")
+    log.addFilter(plugin.unread.filter_asyncio_log)
+    config.add_cleanup(lambda: log.removeFilter(plugin.unread.filter_asyncio_log))
     config.add_cleanup(lambda: _runner.listen(None))
 
 
@@ -31,6 +36,8 @@ class AfterTest:
         self.unsuccessful: tuple[str, object] | None = None  # the test, and its `self`
         self.fallbacks = _runner.strict_fallbacks()
         self.suite_uses_devarray = False  # if not, its tests are none of our business
+        self.idle_teardown = False  # none of this test's fixtures has code to run at teardown
+        self.fully_checked = False  # and so the check after the call was its last
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.suite_uses_devarray = _runner.is_imported() or any(map(needs_gpu, session.items))
@@ -41,6 +48,8 @@ class AfterTest:
         _runner.attribute_to(item.nodeid)
         _runner.listen(self.unread.hear)
         self.unread.test = item
+        self.idle_teardown = "request" not in getattr(item, "fixturenames", ("request",))
+        self.fully_checked = False
         # A correct test must pass under `-W error` too, unless a filter names this very warning.
         if HoldTimeoutWarning not in [rule[2] for rule in warnings.filters]:
             warnings.simplefilter("always", HoldTimeoutWarning)
@@ -54,6 +63,7 @@ class AfterTest:
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef) -> Wrapper:
         __tracebackhide__ = True
         if fixturedef.scope == "function":
+            self.idle_teardown = self.idle_teardown and _has_no_teardown(fixturedef)
             return (yield)
         test = _runner.attribute_to(None)
         try:
@@ -64,17 +74,24 @@ class AfterTest:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Wrapper:
         __tracebackhide__ = True
-        return (yield from self._checked(item, last=False, everything=False))
+        result = yield from self._checked(item, last=self.idle_teardown, everything=False)
+        self.fully_checked = self.idle_teardown
+        return result
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Wrapper:
         __tracebackhide__ = True
         try:
+            if self.fully_checked and nextitem and nextitem.parent is item.parent:
+                return (yield)
             return (yield from self._checked(item, last=True, everything=nextitem is None))
         finally:
             _runner.attribute_to(None)
             if self.run.streams:
                 self._close_streams()
+
+    def _in_use(self) -> bool:
+        return self.suite_uses_devarray or _runner.is_imported()
 
     def _close_streams(self) -> None:
         # cuda.core warns of each stream that it cannot destroy in a ruined context.
@@ -84,22 +101,14 @@ class AfterTest:
 
     def _checked(self, item: pytest.Item, *, last: bool, everything: bool) -> Wrapper:
         __tracebackhide__ = True
-        report_thread_error = threading.excepthook
-
-        def skip_memory_errors(info: threading.ExceptHookArgs) -> None:
-            if not isinstance(info.exc_value, MemoryCheckError):  # those fail the test instead
-                report_thread_error(info)
-
-        threading.excepthook = skip_memory_errors
         try:
-            result = yield
+            with self.unread.taking_over() if self._in_use() else nullcontext():
+                result = yield
         except (KeyboardInterrupt, pytest.exit.Exception):
             raise
         except BaseException as outcome:
             self._check(item, outcome, last, everything)  # or the next test would be blamed
             raise
-        finally:
-            threading.excepthook = report_thread_error
         self._check(item, None, last, everything)
         if self.problem:
             raise self.problem
@@ -188,6 +197,12 @@ class AfterTest:
                 vars(sys).pop(name, None)
             gc.collect()
             _runner.release_memory()
+
+
+def _has_no_teardown(fixture: pytest.FixtureDef) -> bool:
+    """Known only of our own fixtures, and of pytest's for the arguments of `parametrize`."""
+    is_known = getattr(fixture.func, "__module__", "") in (_fixtures.__name__, "_pytest.python")
+    return is_known and not inspect.isgeneratorfunction(fixture.func)
 
 
 def _end_captures(outcome: BaseException | None) -> None:

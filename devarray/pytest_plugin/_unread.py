@@ -1,7 +1,11 @@
 """Find the MemoryCheckErrors that were raised, and then stored where nobody looked."""
 
+import contextlib
+import logging
+import sys
 import threading
 import traceback
+from collections.abc import Iterator
 
 import pytest
 
@@ -11,13 +15,53 @@ from devarray import MemoryCheckError
 # behalf, so an error that starts there has reached neither the test nor pytest.
 _THREAD_RUNNERS = ("threading", "concurrent", "multiprocessing")
 _TEST_RUNNERS = ("unittest",)
+_REPORTED = "_devarray_reported"
 
 
 class Unread:
     def __init__(self) -> None:
         self._raised: list[tuple[MemoryCheckError, str]] = []
+        self._lost: list[str] = []
         self._test_thread = threading.current_thread()
         self.test: pytest.Item | None = None
+
+    @contextlib.contextmanager
+    def taking_over(self) -> Iterator[None]:
+        """Collect the findings that Python would only print."""
+        show_thread_error, show_unraisable = threading.excepthook, sys.unraisablehook
+
+        def thread_ended(info: threading.ExceptHookArgs) -> None:
+            if not isinstance(info.exc_value, MemoryCheckError):  # `take` has those
+                show_thread_error(info)
+
+        def unraisable(info: "sys.UnraisableHookArgs") -> None:
+            if not self._lose(info.exc_value, "in a finalizer, where Python ignores errors"):
+                show_unraisable(info)
+
+        threading.excepthook, sys.unraisablehook = thread_ended, unraisable
+        try:
+            yield
+        finally:  # a fixture may have set a hook of its own, or put the earlier one back
+            if threading.excepthook is thread_ended:
+                threading.excepthook = show_thread_error
+            if sys.unraisablehook is unraisable:
+                sys.unraisablehook = show_unraisable
+
+    def filter_asyncio_log(self, record: logging.LogRecord) -> bool:
+        """A task tells of an error that nobody read only in the log, once it is garbage."""
+        error = record.exc_info[1] if record.exc_info else None
+        return not self._lose(error, "in an asyncio task or callback whose result nobody read")
+
+    def _lose(self, error: BaseException | None, where: str) -> bool:
+        if not isinstance(error, MemoryCheckError):
+            return False
+        if not vars(error).get(_REPORTED):
+            vars(error)[_REPORTED] = True
+            self._lost.append(
+                f"{error}\n  raised {where}, in {_entry_point(error)}; if an earlier test started "
+                "that work, it may be at fault"
+            )
+        return True
 
     @property
     def under_unittest(self) -> bool:
@@ -38,21 +82,18 @@ class Unread:
 
     def take(self, *, last: bool) -> list[str]:
         """A report of each. pytest may show unittest's errors as late as the `last` phase."""
-        reports = []
         for entry in self._raised[:]:
             error, thread = entry
             catcher = _catcher(error)
             if catcher in _THREAD_RUNNERS:
-                reports.append(
-                    f"{error}\n  raised on the thread {thread}, where nothing caught it or read "
-                    f"the result, in {_entry_point(error)}; if an earlier test started that work, "
-                    "it may be at fault"
-                )
+                where = f"on the thread {thread}, where nothing caught it or read the result"
+                self._lose(error, where)
             elif not last:
                 continue
             elif catcher in _TEST_RUNNERS:
-                reports.append(str(error))
+                self._lost.append(str(error))
             self._raised.remove(entry)
+        reports, self._lost = self._lost, []
         return reports
 
 
@@ -77,4 +118,6 @@ def _catcher(error: BaseException) -> str | None:
 
 
 def _entry_point(error: BaseException) -> str:
-    return next(f"{name}()" for package, name in _packages(error) if package not in _THREAD_RUNNERS)
+    runners = (*_THREAD_RUNNERS, "asyncio")
+    names = (f"{name}()" for package, name in _packages(error) if package not in runners)
+    return next(names, "an unknown function")
