@@ -9,7 +9,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from devarray import _settings
-from devarray._errors import CaptureError, CudaError, MemoryCheckError
+from devarray._cuda.system import driver_is_installed as driver_is_installed
+from devarray._cuda.system import quote_command as quote_command
+from devarray._errors import CaptureError, MemoryCheckError
+from devarray._errors import CudaError as CudaError
+from devarray._errors import HoldTimeoutWarning as HoldTimeoutWarning
 from devarray._settings import parse_checks as parse_checks
 
 if TYPE_CHECKING:

@@ -387,6 +387,7 @@ def test_python_values(cp):
     assert cp.result_type(array, cp.float32) == cp.float64
     assert cp.shares_memory(array, array.T)
     assert not cp.may_share_memory(array, array.copy())
+    assert cp.any(array)
     assert (cp.get_array_module(array), cp.get_array_module(HOST)) == (cp, np)
     with pytest.raises(ValueError, match="truth value"):
         bool(array)

@@ -71,8 +71,9 @@ def test_code_that_waits_on_the_stream_passes_with_a_warning(cuda_stream):
     hold(cuda_stream, timeout=0.05)
     array = DeviceArray.zeros(4, "u1", stream=cuda_stream)
     cuda_stream.sync()
-    with pytest.warns(HoldTimeoutWarning, match="proved nothing about stream ordering.*Warm up"):
+    with pytest.warns(HoldTimeoutWarning, match="nothing about stream ordering.*Warm up") as seen:
         assert_array_equal(array, 0)
+    assert seen[0].filename == __file__
 
 
 def test_the_time_out_needs_no_gil(cuda_stream):

@@ -1,9 +1,11 @@
 """The record of one allocation, and the claims on it."""
 
 import contextlib
+import itertools
 import linecache
 import os
 import sys
+import traceback
 import weakref
 from types import CodeType
 from typing import TYPE_CHECKING, Any
@@ -143,6 +145,13 @@ class Holder:
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _passed_over: dict[str, bool] = {}
+
+
+def callers_level() -> int:
+    """The `stacklevel` that makes a warning name the nearest line outside devarray."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    inside = (frame.f_code.co_filename.startswith(_PACKAGE) for frame, _ in frames)
+    return 1 + sum(itertools.takewhile(bool, inside))
 
 
 def caller(depth: int, test: str | None) -> Origin:

@@ -11,7 +11,7 @@ from devarray._cuda.streams import StreamRef
 from devarray._errors import HoldTimeoutWarning
 from devarray._layout import Layout
 from devarray._memory import contents
-from devarray._memory.block import NEVER, Block, Holder
+from devarray._memory.block import NEVER, Block, Holder, callers_level
 from devarray._memory.gate import Gates, Hold, let_other_streams_run
 from devarray._memory.lock import Lock, change
 
@@ -95,7 +95,7 @@ def release(devices: list[Holds], warn: bool) -> None:
         if not holds._lock.is_interrupted():
             holds._finish()
     if warn and complaints:
-        warnings.warn(complaints[0], HoldTimeoutWarning, stacklevel=2)
+        warnings.warn(complaints[0], HoldTimeoutWarning, stacklevel=callers_level())
 
 
 def _take_over_contents(block: Block, twin: Block) -> None:

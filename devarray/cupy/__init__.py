@@ -1,5 +1,6 @@
 """CuPy's spellings over DeviceArray: memory is on the device, and NumPy does the arithmetic."""
 
+import builtins
 import sys
 import types
 from collections.abc import Callable
@@ -82,7 +83,8 @@ _ndarray.NAMESPACES |= {
 
 def get_array_module(*arrays: object) -> types.ModuleType:
     """This module if any argument is one of its arrays, and otherwise NumPy."""
-    return sys.modules[__name__] if any(isinstance(a, ndarray) for a in arrays) else np
+    # In this module, `any` is CuPy's once somebody has used that.
+    return sys.modules[__name__] if builtins.any(isinstance(a, ndarray) for a in arrays) else np
 
 
 def fuse(function: Callable | None = None, *, kernel_name: str | None = None) -> Callable:

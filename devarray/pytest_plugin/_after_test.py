@@ -11,7 +11,7 @@ from contextlib import nullcontext
 import pytest
 
 from devarray import MemoryCheckError, _runner
-from devarray._errors import CudaError, HoldTimeoutWarning
+from devarray._runner import CudaError, HoldTimeoutWarning
 from devarray.pytest_plugin import _faults, _fixtures, _summary, _xdist
 from devarray.pytest_plugin._gpu import Unmet, needs_gpu
 from devarray.pytest_plugin._run import RUN, Wrapper, forget_attributes

@@ -7,8 +7,7 @@ import textwrap
 import pytest
 
 from devarray import _runner
-from devarray._cuda.system import driver_is_installed, quote_command
-from devarray._errors import CudaError
+from devarray._runner import CudaError, driver_is_installed, quote_command
 from devarray.pytest_plugin._run import RUN
 
 _MOST_ARRAYS = 20

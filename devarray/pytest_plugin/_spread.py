@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from devarray import NoDeviceError, _runner
-from devarray._errors import CudaError
+from devarray._runner import CudaError
 from devarray.pytest_plugin._run import RUN
 
 _VARIABLE = "CUDA_VISIBLE_DEVICES"

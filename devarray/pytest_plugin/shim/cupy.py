@@ -1,5 +1,5 @@
 """Found only under --devarray-as-cupy, where it makes `cupy` mean `devarray.cupy`."""
 
-from devarray.cupy._stand_in import install
+import devarray.cupy
 
-install()
+devarray.cupy.stand_in()
