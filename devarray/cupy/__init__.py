@@ -28,7 +28,7 @@ from devarray.cupy._creation import (
     zeros_like,
 )
 from devarray.cupy._ndarray import array, ndarray
-from devarray.cupy._stand_in import install as stand_in  # noqa: F401
+from devarray.cupy._stand_in import install as _install
 from devarray.cupy.cuda import is_available
 from devarray.cupy.cuda.memory import get_default_memory_pool
 from devarray.cupy.cuda.pinned_memory import get_default_pinned_memory_pool
@@ -79,6 +79,7 @@ _ndarray.NAMESPACES |= {
     np.fft: fft,
     np.lib.stride_tricks: lib.stride_tricks,
 }
+stand_in = _install
 
 
 def get_array_module(*arrays: object) -> types.ModuleType:
