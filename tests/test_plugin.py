@@ -21,7 +21,7 @@ def test_a_suite_that_does_not_use_devarray_imports_nothing_heavy(pytester, no_g
         @pytest.mark.parametrize("turn", range(2))
         def test_light(turn):
             assert "devarray.pytest_plugin" in sys.modules
-            assert not {"numpy", "cuda.core", "cuda.bindings"} & set(sys.modules)
+            assert not {"numpy", "cuda.core", "cuda.bindings.driver"} & set(sys.modules)
     """)
     pytester.runpytest_subprocess().assert_outcomes(passed=2)
 

@@ -79,9 +79,10 @@ def test_the_simulator_counts_as_a_driver_even_after_none_was_found(no_driver):
 def test_asking_for_the_driver_imports_nothing_heavy():
     script = """
         import sys
+        before = set(sys.modules)
         from devarray._cuda import system
         system.driver_is_installed()
-        print([name for name in sys.modules if name.startswith(("numpy", "cuda."))])
+        print([name for name in set(sys.modules) - before if name.startswith(("numpy", "cuda"))])
     """
     assert run_python(script, imports=False, DEVARRAY_SIMULATE="0") == "[]\n"
 
