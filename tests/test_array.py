@@ -116,7 +116,8 @@ def test_fills_build_no_large_host_array():
         (3, "f4"), (0.1, "f4"), (2.0, "i1"), (True, "i4"), (1, "?"), (2**64 - 1, "u8"),
         (float("nan"), "f2"), (-float("inf"), "f4"), (1 + 2j, "c8"), ("ab", "U3"), (b"ab", "S3"),
         ("2020-01-02", "M8[s]"), (datetime.timedelta(days=1), "m8[h]"), ((1, 2.5, 3), PACKED),
-        (np.int32(5), ">i4"), (0, PACKED), ("NaT", "M8[D]"), (2**63 + 1, "g"),
+        (np.int32(5), ">i4"), (0, PACKED), ("NaT", "M8[D]"),
+        (2 ** np.finfo("g").nmant + 1, "g"),
     ],
 )  # fmt: skip
 def test_values_that_fit_are_converted(value, dtype):
