@@ -16,15 +16,15 @@ def _report_install() -> list[str]:
     """Print versions and devices; return the problems, each with its fix."""
     print(f"devarray       {devarray.__version__}")
     problems = []
-    for package, floor in (("cuda-bindings", (12, 9)), ("cuda-core", (1, 2)), ("numpy", (2, 1))):
-        fix = f"pip install --upgrade '{package}>={floor[0]}.{floor[1]}'"
+    for package, floor in (("cuda-bindings", "12.9.3"), ("cuda-core", "1.2"), ("numpy", "2.1")):
+        fix = f"pip install --upgrade '{package}>={floor}'"
         try:
             version = metadata.version(package)
         except metadata.PackageNotFoundError:
             problems.append(f"{package} is not installed; run: {fix}")
             continue
         print(f"{package:<15}{version}")
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) < floor:
+        if _numbers(version) < _numbers(floor):
             problems.append(f"{package} {version} is too old; run: {fix}")
     for step in (_import_cuda_core, _report_driver):
         try:
@@ -32,6 +32,10 @@ def _report_install() -> list[str]:
         except (ImportError, RuntimeError) as error:
             problems.append(str(error))
     return problems
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def _import_cuda_core() -> None:
