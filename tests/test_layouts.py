@@ -17,8 +17,9 @@ from check_support import (
     store,
     used_memory,
 )
+from cuda.bindings import driver as cu
 from cuda.core import LegacyPinnedMemoryResource
-from support import memcpy, peek, same, sample
+from support import memcpy, ok, peek, same, sample
 
 import devarray
 import devarray.cupy as cp
@@ -370,3 +371,12 @@ def test_far_apart_does_not_run_out_of_addresses():
         array = with_layout(host, "far-apart")
         array.data_ptr()
     same(array.to_numpy(), host)
+
+
+@pytest.mark.simulated
+def test_released_far_apart_arrays_leave_the_address_space_to_others():
+    for _ in range(30):
+        with_layout(np.zeros((2, 1), "S500"), "far-apart").data_ptr()
+    devarray.check()
+    size = 64 << 40
+    ok(cu.cuMemAddressFree(ok(cu.cuMemAddressReserve(size, 0, 0, 0)), size))

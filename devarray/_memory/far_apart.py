@@ -47,6 +47,7 @@ def layout_for(shape: Integers, dtype: np.dtype) -> Layout:
 
 class FarApart(AtEdge):
     prompt = False
+    _most_retired = 0  # each may be terabytes, which the rest of the process needs
 
     def _lead(self, plan: Plan) -> int:
         """Room for the offsets that wrap to below zero."""

@@ -15,7 +15,6 @@ from devarray._settings import STRICT_START
 
 MARGIN = 8 << 30  # unmapped, on either side of a strict array
 _GIBIBYTE = 1 << 30
-_RETIRED = 128
 
 
 class Placed(Protocol):
@@ -109,6 +108,7 @@ class AtEdge(Placement):
     """At the end or the start of pages of its own, with unmapped addresses all around."""
 
     prompt = True
+    _most_retired = 128
 
     def __init__(self, pages: Pages, resource: MemoryResource | None = None) -> None:
         self.pages, self.resource = pages, resource
@@ -135,7 +135,7 @@ class AtEdge(Placement):
         return first if plan.checks == STRICT_START else first + slack
 
     def _reserve(self, size: int) -> Reservation:
-        if len(self._retired) >= _RETIRED:
+        if self._retired and len(self._retired) >= self._most_retired:
             oldest = self._retired.popleft()
             if oldest.size == size:
                 return oldest
@@ -155,4 +155,4 @@ class AtEdge(Placement):
             self.pages.clear(block.home)
             del self.starts[block.home.base]
             self._retired.append(block.home)
-        self.trim(_RETIRED)
+        self.trim(self._most_retired)

@@ -106,7 +106,7 @@ class Stock:
         """Give the driver what no block uses, down to `keep` bytes of each kind. It may wait."""
         if not keep:
             self._pages.trim()
-            for placement in (*self._at_edge, self._far_apart):
+            for placement in self._at_edge:
                 placement.trim()
         self.trim_spares(keep)
         if self._pool:
