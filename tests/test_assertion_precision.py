@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import sys
 from fractions import Fraction
 
 import ml_dtypes
@@ -42,7 +43,7 @@ def nearest(value, dtype):
         return np.array([min(max(int(value), np.iinfo(dtype).min), np.iinfo(dtype).max)], dtype)
     limit = Fraction(float(ml_dtypes.finfo(dtype if dtype.itemsize < 8 else "f4").max))
     if dtype.itemsize >= (16 if dtype.kind == "c" else 8):
-        limit = Fraction(np.finfo("f8").max)
+        limit = Fraction(sys.float_info.max)
     value = min(max(value, -limit), limit)
     head = float(value)
     array = np.array([head]).astype(dtype)
