@@ -4,6 +4,10 @@ As a float or a bool, poison is no value, and fails on either side. As anything 
 right answer, so it fails only where it differs, or if neither array was ever written.
 """
 
+import contextvars
+import functools
+import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +19,11 @@ Match = Callable[[np.ndarray, np.ndarray], np.ndarray]
 # For each of the two arrays, whether its memory came from `empty`.
 FromEmpty = tuple[bool, bool]
 SHOWN = 5
+_PIECE = 1 << 17  # bytes: the temporaries of the quick test then stay in the processor's cache
+_NATIVE_FLOATS = frozenset(map(np.dtype, "fd"))
+# NumPy keeps its error state in a context variable. A copy of this costs 0.6 µs less than errstate.
+_NO_WARNINGS = contextvars.Context()
+_NO_WARNINGS.run(np.seterr, all="ignore")
 
 
 class Differences(NamedTuple):
@@ -25,20 +34,54 @@ class Differences(NamedTuple):
     unwritten_reference: np.ndarray
 
 
-def plainly_equal(actual: Any, expected: Any, from_empty: FromEmpty = (False, False)) -> bool:
-    """A quick test for the usual case. False only means that a closer look is needed."""
+def plainly_equal(
+    actual: Any, expected: Any, from_empty: FromEmpty, rtol: float = 0, atol: float = 0
+) -> bool:
+    """A quick test for the usual cases: equal numbers, or floats well within the tolerances.
+
+    Both exact arithmetic and NumPy's assertions pass what it passes. False only means that a closer
+    look is needed.
+    """
     if not (type(actual) is type(expected) is np.ndarray and actual.shape == expected.shape):
         return False
-    kind = actual.dtype.kind
-    if kind != expected.dtype.kind or kind not in "iufc":
+    dtype, reference = actual.dtype, expected.dtype
+    if (kind := dtype.kind) != reference.kind or kind not in "iufc":
         return False
-    if kind in "iu":
-        if all(from_empty) and actual.flat[:1].tobytes() == poison(actual.dtype):
-            return False
-    elif kind == "c" or actual.dtype != expected.dtype or actual.itemsize < 4:
-        with np.errstate(all="ignore"):  # only these warn of a signalling NaN, and it takes 1 µs
-            return not np.count_nonzero(actual != expected)
-    return not np.count_nonzero(actual != expected)  # poison is NaN, so none hides in a match
+    if kind in "iu" and all(from_empty) and actual.flat[:1].tobytes() == poison(dtype):
+        return False
+    quietly = _NO_WARNINGS.copy().run
+    if not np.count_nonzero(quietly(operator.ne, actual, expected)):
+        return True  # the poison of a float is NaN, so none hides in a match
+    if not (rtol or atol) or reference not in _NATIVE_FLOATS or dtype.itemsize > reference.itemsize:
+        return False
+    if expected.ndim and expected.nbytes <= _PIECE:
+        return quietly(_well_within, actual, expected, rtol, atol)
+    length = _PIECE // reference.itemsize
+    pieces = np.nditer((actual, expected), ["external_loop", "buffered"], buffersize=length)
+    return all(quietly(_well_within, first, second, rtol, atol) for first, second in pieces)
+
+
+def _well_within(actual: np.ndarray, expected: np.ndarray, rtol: float, atol: float) -> bool:
+    """Whether |actual - expected| / rtol - |expected| <= atol / rtol, with room for rounding."""
+    scale, limit = _scale_and_limit(expected.dtype, rtol, atol)
+    excess = actual - expected
+    np.abs(excess, excess)
+    excess *= scale
+    if rtol:
+        excess -= np.abs(expected)
+    return excess.item(excess.argmax()) <= limit  # as max(), NaN included, but 0.6 µs quicker
+
+
+@functools.lru_cache(256)
+def _scale_and_limit(dtype: np.dtype, rtol: float, atol: float) -> tuple[np.ndarray, float]:
+    """The scale errs high: in proportion for rounding, and by 2 for subnormal products.
+
+    The limit is finite, so that no infinity and no overflow passes.
+    """
+    scale = 1 + 32 * float(np.finfo(dtype).eps)
+    if rtol:
+        scale, atol = scale / rtol + 2, atol / rtol
+    return np.array(scale, dtype), min(atol, sys.float_info.max)
 
 
 def differences(

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import random
 import sys
 from fractions import Fraction
@@ -10,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import devarray.cupy as cp
 from devarray import DeviceArray
 from devarray.testing import assert_allclose, assert_array_equal, assert_close
 
@@ -163,3 +165,75 @@ def test_a_large_array_in_any_layout_is_judged_as_its_elements_are(dtype):
 def test_rtol_means_what_was_written():
     assert_allclose(np.int32([130]), np.int32([100]), rtol=0.3)
     assert not passes(assert_allclose, np.int64([13 * 10**17 + 1]), [10**18], rtol=0.3)
+
+
+def near_the_bound(rng, dtype, reference):
+    """(actual, expected, rtol, atol), with one pair of elements that is hard to judge."""
+    limits = ml_dtypes.finfo(rng.choice([dtype, reference]))
+    smallest, largest = float(limits.smallest_subnormal), float(limits.max)
+    size = rng.choice([0, smallest, float(limits.smallest_normal), 1, 1, 1e4, largest / 9])
+    rtol = rng.choice([0, 1e-46, 1e-38, 1e-7, 1e-5, 1e-5, 1e-3, 0.1, 0.3, 0.7, 1, 5, 1e37, 1e300])
+    atol = rng.choice([0, 0, 1, 0.3, 1e39, size * rng.random(), smallest * rng.uniform(0, 3)])
+    odd = [np.nan, np.inf, -np.inf, largest, -largest, 0]
+    with np.errstate(all="ignore"):
+        second = float(np.array(size * rng.uniform(-9, 9)).astype(reference))
+        share = rng.choice([rng.uniform(0, 1.5), 1 + rng.uniform(-1, 1) * 2 ** -rng.randint(8, 54)])
+        first = second + rng.choice([1, -1]) * share * (atol + rtol * abs(second))
+        pair = [rng.choice(odd) if rng.random() < 0.06 else x for x in (first, second)]
+        actual, expected = np.array([1, pair[0], 0]), np.array([1, pair[1], 0])
+        actual, expected = actual.astype(dtype), expected.astype(reference)
+    for array in actual, expected:
+        if rng.random() < 0.02:  # a signalling NaN
+            array[1] = np.inf
+            array.view(f"{array.dtype.byteorder}u{array.itemsize}")[1] |= 1
+    return actual, expected, rtol, atol
+
+
+def is_close(first, second, rtol, atol):
+    if not (math.isfinite(first) and math.isfinite(second)):
+        return first == second
+    rtol = max(Fraction(rtol), Fraction(repr(rtol)))
+    return abs(Fraction(first) - Fraction(second)) <= Fraction(atol) + rtol * abs(Fraction(second))
+
+
+FLOAT_PAIRS = ["ff", "dd", "ee", "ef", "fd", "df", (">f4", "f"), (ml_dtypes.float8_e5m2, "f")]
+
+
+@pytest.mark.parametrize("pair", FLOAT_PAIRS, ids=str)
+def test_floats_near_the_bound(pair):
+    """Each assertion gives the verdict that it promises: of exact arithmetic, or of NumPy."""
+    rng, (dtype, reference) = random.Random(4), map(np.dtype, pair)
+    for _ in range(1500):
+        case = actual, expected, rtol, atol = near_the_bound(rng, dtype, reference)
+        with np.errstate(all="ignore"):
+            exactly = is_close(float(actual[1]), float(expected[1]), rtol, atol)
+            by_numpy = passes(np.testing.assert_allclose, *case)
+            assert passes(cp.testing.assert_allclose, *case) == by_numpy, case
+        if dtype.itemsize <= reference.itemsize:
+            with np.errstate(all="raise"):
+                assert passes(assert_close, actual, expected, rtol=rtol, atol=atol) == exactly, case
+
+
+@pytest.mark.parametrize("shape", [(), (5, 7), (300, 401)])
+@pytest.mark.parametrize("check", [assert_allclose, assert_close, cp.testing.assert_allclose])
+def test_one_bad_element_among_close_ones(check, shape):
+    rng = np.random.default_rng(5)
+    expected = np.asarray(rng.uniform(1, 2, shape), "f4")
+    close = np.asarray(expected * np.float32(1 + 1e-6), order="F")
+    check(DeviceArray.from_numpy(close), expected, rtol=1e-5, atol=0)
+    poison = DeviceArray.empty((), "f4").to_numpy()
+    places = 0, expected.size - 1, rng.integers(expected.size)
+    for place, bad in itertools.product(places, (3, np.nan, -np.inf, poison)):
+        actual = close.copy("F")
+        actual.flat[place] = bad
+        assert not passes(check, DeviceArray.from_numpy(actual), expected, rtol=1e-5, atol=0)
+        assert not passes(check, DeviceArray.from_numpy(expected), actual, rtol=1e-5, atol=0)
+    assert not passes(check, actual, actual, rtol=1e-5, atol=0)
+
+
+def test_cupys_assert_allclose_leaves_odd_arguments_to_numpy():
+    actual, expected = cp.asarray([1.0, 2.001]), np.array([1.0, 2.0])
+    cp.testing.assert_allclose(actual, expected, np.array(0.01))
+    assert not passes(cp.testing.assert_allclose, actual, expected, -0.1)
+    with pytest.raises(TypeError, match="atoll"):
+        cp.testing.assert_allclose(actual, expected, rtol=0.1, atoll=1)

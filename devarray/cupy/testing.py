@@ -10,17 +10,21 @@ from devarray import DeviceArray, _extend
 from devarray.cupy import _host
 
 
-def _lenient(assertion: Callable, passes_if_equal: bool = False) -> Callable:
+def _lenient(assertion: Callable, tolerances: Callable | None = None) -> Callable:
+    """`tolerances` gives, from the other arguments, an rtol and atol within which all passes."""
+
     @functools.wraps(assertion, ("__name__", "__qualname__", "__doc__"), ())
     def compare(*args: Any, strides_check: bool = False, **kwargs: Any) -> object:
         __tracebackhide__ = True
-        names = [name for name in ("actual", "desired", "x", "y", "a", "b") if name in kwargs]
-        actual, desired, *rest = *args, *map(kwargs.pop, names)
+        if len(args) < 2:
+            args += tuple(kwargs.pop(n) for n in ("actual", "desired", *"xyab") if n in kwargs)
+        actual, desired, *rest = args
         (first, first_is_new), (second, second_is_new) = _fetch(actual), _fetch(desired)
         from_empty = first_is_new, second_is_new
-        only_values = passes_if_equal and not (strides_check or kwargs.get("strict"))
-        if only_values and _extend.plainly_equal(first, second, from_empty):
-            return None  # NumPy's assertions are slow
+        if tolerances and not (strides_check or kwargs.get("strict")):
+            rtol, atol = tolerances(*rest, **kwargs)
+            if _extend.plainly_equal(first, second, from_empty, rtol, atol):
+                return None  # NumPy's assertions are slow
         try:
             result = assertion(first, second, *rest, **kwargs)
         except AssertionError as error:
@@ -41,13 +45,19 @@ def _fetch(value: object) -> tuple[object, bool]:
     __tracebackhide__ = True
     if isinstance(value, DeviceArray):
         return value.to_numpy(), _extend.came_from_empty(value)
-    return _host.download(value), False
+    return value if type(value) is np.ndarray else _host.download(value), False
 
 
-assert_allclose = _lenient(np.testing.assert_allclose, passes_if_equal=True)
+def _tolerances(rtol: Any = 1e-7, atol: Any = 0, *_: Any, err_msg: Any = "", **others: Any) -> Any:
+    """Those of assert_allclose, if they are plain numbers that a float32 holds."""
+    plain = type(rtol) in (float, int) and type(atol) in (float, int) and not others
+    return (rtol, atol) if plain and 0 <= rtol < 1e38 and 0 <= atol < 1e38 else (0, 0)
+
+
+assert_allclose = _lenient(np.testing.assert_allclose, _tolerances)
 assert_array_almost_equal = _lenient(np.testing.assert_array_almost_equal)
 assert_array_almost_equal_nulp = _lenient(np.testing.assert_array_almost_equal_nulp)
-assert_array_equal = _lenient(np.testing.assert_array_equal, passes_if_equal=True)
+assert_array_equal = _lenient(np.testing.assert_array_equal, lambda *_, **__: (0, 0))
 assert_array_less = _lenient(np.testing.assert_array_less)
 assert_array_max_ulp = _lenient(np.testing.assert_array_max_ulp)
 

@@ -18,7 +18,7 @@ def assert_array_equal(
 ) -> None:
     """Fail unless shape, dtype and values are equal. NaN equals NaN, but poison does not."""
     __tracebackhide__ = True
-    if problem := _problem(actual, expected, stream, EQUAL.match, _values.same_dtype):
+    if problem := _problem(actual, expected, stream, EQUAL, EQUAL.match, _values.same_dtype):
         raise _failure("arrays are not equal", problem, err_msg)
 
 
@@ -34,8 +34,8 @@ def assert_allclose(
 ) -> None:
     """Fail unless shape and dtype are equal and |actual - expected| <= atol + rtol * |expected|."""
     __tracebackhide__ = True
-    match = given_tolerance(rtol, atol, equal_nan).match
-    if problem := _problem(actual, expected, stream, match, _values.same_dtype):
+    given = given_tolerance(rtol, atol, equal_nan)
+    if problem := _problem(actual, expected, stream, given, given.match, _values.same_dtype):
         raise _failure(f"arrays are not close (rtol={rtol}, atol={atol})", problem, err_msg)
 
 
@@ -63,11 +63,11 @@ def assert_close(
     used: list[Tolerance] = [given] if given else []
 
     def match_by_dtype(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        used.append(default_tolerance(first.dtype, second.dtype, equal_nan))
+        used.append(default_tolerance(first.dtype, second.dtype, bool(equal_nan)))
         return used[-1].match(first, second)
 
     match = given.match if given else match_by_dtype
-    if problem := _problem(actual, expected, stream, match, _same_or_wider):
+    if problem := _problem(actual, expected, stream, given, match, _same_or_wider):
         limits = "; ".join(dict.fromkeys(f"rtol={r}, atol={a}" for r, a, _ in used))
         raise _failure("arrays are not close" + (f" ({limits})" if used else ""), problem, err_msg)
 
@@ -86,10 +86,11 @@ def _problem(
     actual: Any,
     expected: Any,
     stream: StreamLike | None,
+    given: Tolerance | None,
     match: _compare.Match,
     accepts: Callable[[np.dtype, np.dtype], bool],
 ) -> str:
-    """How the two differ, or ""."""
+    """How the two differ, or "". `match` applies the `given` tolerance, or the default ones."""
     __tracebackhide__ = True
     actual, actual_from_empty = _to_host(actual, stream)
     expected, expected_from_empty = _to_host(expected, stream)
@@ -99,11 +100,12 @@ def _problem(
         actual, expected = _as_arrays(actual, expected)
     if actual.shape != expected.shape:
         return f"the shape is {actual.shape}, expected {expected.shape}"
-    if (typed or actual.dtype.names or expected.dtype.names) and not accepts(
-        actual.dtype, expected.dtype
-    ):
-        return f"the dtype is {actual.dtype}, expected {expected.dtype}"
-    if _compare.plainly_equal(actual, expected, from_empty):
+    dtype, reference = actual.dtype, expected.dtype
+    must_suit = dtype is not reference and (typed or dtype.names or reference.names)
+    if must_suit and not accepts(dtype, reference):
+        return f"the dtype is {dtype}, expected {reference}"
+    rtol, atol, _ = given or default_tolerance(dtype, reference, False)
+    if _compare.plainly_equal(actual, expected, from_empty, rtol, atol):
         return ""
     with np.errstate(all="ignore"):
         found = _compare.differences(actual, expected, match, from_empty)

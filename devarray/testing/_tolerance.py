@@ -3,6 +3,7 @@
 Floats settle every element that is not within rounding of the bound, and fractions settle the rest.
 """
 
+import functools
 import math
 import sys
 from fractions import Fraction
@@ -103,9 +104,20 @@ EQUAL = Tolerance(0, 0, True)
 
 
 def given_tolerance(rtol: Any, atol: Any, equal_nan: bool) -> Tolerance:
-    return Tolerance(_amount("rtol", rtol), _amount("atol", atol), bool(equal_nan))
+    make = _remembered if type(rtol) in _PLAIN and type(atol) in _PLAIN else _checked
+    return make(rtol, atol, bool(equal_nan))
 
 
+def _checked(rtol: Any, atol: Any, equal_nan: bool) -> Tolerance:
+    return Tolerance(_amount("rtol", rtol), _amount("atol", atol), equal_nan)
+
+
+_PLAIN = float, int
+_remembered = functools.lru_cache(256, typed=True)(_checked)
+
+
+@functools.lru_cache(256)
+@np.errstate(all="ignore")
 def default_tolerance(actual: np.dtype, expected: np.dtype, equal_nan: bool) -> Tolerance:
     name = actual.type.__name__
     rtol, atol = _DEFAULTS.get(name, (0.0, 0.0))
@@ -113,7 +125,7 @@ def default_tolerance(actual: np.dtype, expected: np.dtype, equal_nan: bool) -> 
         # torch asks for equality, which an unrounded reference cannot give. Allow one step.
         values = np.arange(256, dtype=np.uint8).view(actual).astype(float)
         rtol, atol = float(values[values > 1].min() - 1), float(values[values > 0].min())
-    return Tolerance(rtol, atol, bool(equal_nan))
+    return Tolerance(rtol, atol, equal_nan)
 
 
 def _amount(name: str, value: Any) -> float:
