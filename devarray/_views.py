@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from devarray._layout import Layout, address_of, dense_strides
+from devarray._layout import Integers, Layout, address_of, dense_strides
 
 # A view of a layout: the byte offset of its first element, and its own layout.
 View = tuple[int, Layout]
@@ -17,21 +17,23 @@ _NO_BYTES = np.dtype([])
 _ORIGIN = 2**60  # far enough from both ends of the address space for any stride
 
 
+@functools.lru_cache(256)
 def skeleton(layout: Layout) -> np.ndarray:
     """An array with this shape and these strides whose elements have no size.
 
     It is safe to print, and to pass to any function. Do not change it in place.
     """
-    return _skeleton(layout.shape, layout.strides)
-
-
-@functools.lru_cache(256)
-def _skeleton(shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
     interface = {
-        "version": 3, "typestr": "|V0", "data": (_ORIGIN, False), "shape": shape,
-        "strides": strides,
+        "version": 3, "typestr": "|V0", "data": (_ORIGIN, False), "shape": layout.shape,
+        "strides": layout.strides,
     }  # fmt: skip
     return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(_NO_BYTES)
+
+
+@functools.lru_cache(1024)
+def _rearranged(layout: Layout, shape: Integers, strides: Integers) -> Layout:
+    """Another layout of the same dtype. Tests take the same views again and again."""
+    return Layout(shape, layout.dtype, strides)
 
 
 def part_of_skeleton(part: np.ndarray, dtype: np.dtype) -> View:
@@ -41,7 +43,7 @@ def part_of_skeleton(part: np.ndarray, dtype: np.dtype) -> View:
 def index(layout: Layout, key: object) -> View | None:
     """None unless `key` is made of integers, slices, None and ..., or names fields."""
     if type(key) is int and layout.shape and 0 <= key < layout.shape[0] and layout.size:
-        return key * layout.strides[0], Layout(layout.shape[1:], layout.dtype, layout.strides[1:])
+        return key * layout.strides[0], _rearranged(layout, layout.shape[1:], layout.strides[1:])
     if isinstance(key, str) or (
         isinstance(key, list) and key and all(isinstance(name, str) for name in key)
     ):
@@ -58,7 +60,8 @@ def index(layout: Layout, key: object) -> View | None:
         items.append(item)
     if ... not in items:
         items.append(...)  # so that one element is a 0-d view
-    return part_of_skeleton(skeleton(layout)[tuple(items)], layout.dtype)
+    part = skeleton(layout)[tuple(items)]
+    return address_of(part) - _ORIGIN, _rearranged(layout, part.shape, part.strides)
 
 
 def _fields(layout: Layout, names: Fields) -> View:
@@ -70,9 +73,9 @@ def _fields(layout: Layout, names: Fields) -> View:
 
 def transposed(layout: Layout, *axes: Any) -> Layout:
     if not axes:
-        return Layout(layout.shape[::-1], layout.dtype, layout.strides[::-1])
+        return _rearranged(layout, layout.shape[::-1], layout.strides[::-1])
     part = skeleton(layout).transpose(*axes)
-    return Layout(part.shape, layout.dtype, part.strides)
+    return _rearranged(layout, part.shape, part.strides)
 
 
 def reshaped(layout: Layout, shape: tuple[Any, ...], order: Any) -> Layout | None:
@@ -89,7 +92,7 @@ def reshaped(layout: Layout, shape: tuple[Any, ...], order: Any) -> Layout | Non
     # The skeleton cannot tell that it is dense. NumPy keeps the strides for the very same shape.
     if is_dense and (part.shape != layout.shape or -1 in np.ravel(shape)):
         strides = dense_strides(part.shape, layout.dtype.itemsize, order)
-    return Layout(part.shape, layout.dtype, strides)
+    return _rearranged(layout, part.shape, strides)
 
 
 def retyped(layout: Layout, dtype: np.dtype) -> Layout:
