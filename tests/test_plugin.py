@@ -26,6 +26,25 @@ def test_a_suite_that_does_not_use_devarray_imports_nothing_heavy(pytester, no_g
     pytester.runpytest_subprocess().assert_outcomes(passed=2)
 
 
+def test_pytest_does_not_compile_devarray_again(pytester):
+    pytester.makepyfile("""
+        import importlib.machinery, sys
+        import devarray.testing
+        def test_loaders():
+            for name in ("devarray._array", "devarray.pytest_plugin._options"):
+                assert type(sys.modules[name].__loader__) is importlib.machinery.SourceFileLoader
+    """)
+    # As pytest does for every module of an installed plugin.
+    pytester.makeconftest("import pytest; pytest.register_assert_rewrite('devarray._array')")
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
+def test_a_process_can_run_pytest_twice(pytester):
+    pytester.makepyfile("def test_it(cuda_stream): pass")
+    result = pytester.runpython_c("import pytest; pytest.main([]); pytest.main([])")
+    result.stdout.fnmatch_lines(["*= 1 passed in *"] * 2)
+
+
 def test_teardown_waits_for_and_closes_streams(run_pytest):
     source = """
         from cuda.core import LEGACY_DEFAULT_STREAM, PER_THREAD_DEFAULT_STREAM
