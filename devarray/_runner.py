@@ -156,6 +156,11 @@ def new_stream(device: "Device | int", nonblocking: bool, priority: int | None) 
     return streams.new_stream(_heap_of(device).gpu, nonblocking, priority)
 
 
+def watch_stream(stream: "Stream") -> "Stream":
+    """Treat a new stream of a watched device as `new_stream` treats its own."""
+    return sys.modules["devarray._cuda.streams"].make_visible(stream)
+
+
 def allow_writes(array: "DeviceArray") -> None:
     """Clear the read-only flag that `array` exports. Its contents are still checked."""
     array._readonly = False

@@ -15,7 +15,7 @@ from devarray._runner import CudaError, HoldTimeoutWarning
 from devarray.pytest_plugin import _faults, _fixtures, _summary, _xdist
 from devarray.pytest_plugin._gpu import Unmet, needs_gpu
 from devarray.pytest_plugin._run import RUN, Wrapper, forget_attributes
-from devarray.pytest_plugin._unread import Unread, chain
+from devarray.pytest_plugin._unread import TakingOver, Unread, chain
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -102,7 +102,7 @@ class AfterTest:
     def _checked(self, item: pytest.Item, *, last: bool, everything: bool) -> Wrapper:
         __tracebackhide__ = True
         try:
-            with self.unread.taking_over() if self._in_use() else nullcontext():
+            with TakingOver(self.unread) if self._in_use() else nullcontext():
                 result = yield
         except (KeyboardInterrupt, pytest.exit.Exception):
             raise

@@ -84,7 +84,10 @@ class Fixtures:
     @pytest.fixture
     def cuda_stream(self, cuda_device: object) -> "Stream":
         """A new non-blocking cuda.core.Stream, waited for and closed at teardown."""
-        return self._stream(self._use(cuda_device))
+        # The device is current, which makes this quicker than `_stream`.
+        stream = _runner.watch_stream(self._use(cuda_device).create_stream())
+        self.run.streams.append(stream)
+        return stream
 
     @pytest.fixture
     def cuda_stream_factory(self, cuda_device: object) -> Callable[..., "Stream"]:

@@ -1,11 +1,9 @@
 """Find the MemoryCheckErrors that were raised, and then stored where nobody looked."""
 
-import contextlib
 import logging
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
 
 import pytest
 
@@ -25,34 +23,12 @@ class Unread:
         self._test_thread = threading.current_thread()
         self.test: pytest.Item | None = None
 
-    @contextlib.contextmanager
-    def taking_over(self) -> Iterator[None]:
-        """Collect the findings that Python would only print."""
-        show_thread_error, show_unraisable = threading.excepthook, sys.unraisablehook
-
-        def thread_ended(info: threading.ExceptHookArgs) -> None:
-            if not isinstance(info.exc_value, MemoryCheckError):  # `take` has those
-                show_thread_error(info)
-
-        def unraisable(info: "sys.UnraisableHookArgs") -> None:
-            if not self._lose(info.exc_value, "in a finalizer, where Python ignores errors"):
-                show_unraisable(info)
-
-        threading.excepthook, sys.unraisablehook = thread_ended, unraisable
-        try:
-            yield
-        finally:  # a fixture may have set a hook of its own, or put the earlier one back
-            if threading.excepthook is thread_ended:
-                threading.excepthook = show_thread_error
-            if sys.unraisablehook is unraisable:
-                sys.unraisablehook = show_unraisable
-
     def filter_asyncio_log(self, record: logging.LogRecord) -> bool:
         """A task tells of an error that nobody read only in the log, once it is garbage."""
         error = record.exc_info[1] if record.exc_info else None
-        return not self._lose(error, "in an asyncio task or callback whose result nobody read")
+        return not self.lose(error, "in an asyncio task or callback whose result nobody read")
 
-    def _lose(self, error: BaseException | None, where: str) -> bool:
+    def lose(self, error: BaseException | None, where: str) -> bool:
         if not isinstance(error, MemoryCheckError):
             return False
         if not vars(error).get(_REPORTED):
@@ -87,7 +63,7 @@ class Unread:
             catcher = _catcher(error)
             if catcher in _THREAD_RUNNERS:
                 where = f"on the thread {thread}, where nothing caught it or read the result"
-                self._lose(error, where)
+                self.lose(error, where)
             elif not last:
                 continue
             elif catcher in _TEST_RUNNERS:
@@ -95,6 +71,32 @@ class Unread:
             self._raised.remove(entry)
         reports, self._lost = self._lost, []
         return reports
+
+
+class TakingOver:
+    """For a `with` block: `unread` collects the findings that Python would only print."""
+
+    def __init__(self, unread: Unread) -> None:
+        self._unread = unread
+        self._show_thread_error, self._show_unraisable = threading.excepthook, sys.unraisablehook
+
+    def __enter__(self) -> None:
+        threading.excepthook, sys.unraisablehook = self._thread_ended, self._unraisable
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        # A fixture may have set a hook of its own, or put the earlier one back.
+        if threading.excepthook == self._thread_ended:
+            threading.excepthook = self._show_thread_error
+        if sys.unraisablehook == self._unraisable:
+            sys.unraisablehook = self._show_unraisable
+
+    def _thread_ended(self, info: threading.ExceptHookArgs) -> None:
+        if not isinstance(info.exc_value, MemoryCheckError):  # `take` has those
+            self._show_thread_error(info)
+
+    def _unraisable(self, info: "sys.UnraisableHookArgs") -> None:
+        if not self._unread.lose(info.exc_value, "in a finalizer, where Python ignores errors"):
+            self._show_unraisable(info)
 
 
 def chain(error: BaseException | None) -> list[BaseException]:
