@@ -8,7 +8,7 @@ import numpy as np
 from cuda.core import Device, MemoryResource, Stream
 from numpy.typing import ArrayLike, DTypeLike
 
-from devarray import _layout, _values, _views
+from devarray import _layout, _settings, _values, _views
 from devarray._cuda.devices import DeviceLike
 from devarray._cuda.driver import DURING_CAPTURE
 from devarray._cuda.pointers import CPU, CUDA
@@ -19,7 +19,7 @@ from devarray._layout import Layout, address_of, dense, parse_dtype, parse_shape
 from devarray._memory.block import Block, Lease
 from devarray._memory.heaps import heaps
 from devarray._memory.placements import Loan
-from devarray._memory.plan import Alignment
+from devarray._memory.plan import Alignment, dense_plan, plan_for
 
 Shape = int | tuple[int, ...] | list[int]
 Axes = SupportsIndex | Sequence[SupportsIndex] | None
@@ -83,9 +83,9 @@ class DeviceArray:
     ) -> Self:
         """Copy `array` to the device. F order is kept; any other layout becomes C order."""
         host = array if type(array) is np.ndarray else _values.host_array(array, "from_numpy")
-        layout = dense(host.shape, host.dtype, "F" if host.flags.fnc else "C")
+        plan = dense_plan(host.shape, host.dtype, "F" if host.flags.fnc else "C")
         self, ref = _new(cls), stream_for(stream, device)
-        block = heaps[ref.gpu].allocate(self, ref, layout, host, memory_resource, readonly)
+        block = heaps[ref.gpu].allocate(self, ref, plan, host, memory_resource, readonly)
         return self._bind(block, bool(readonly))
 
     @classmethod
@@ -100,9 +100,9 @@ class DeviceArray:
         memory_resource: MemoryResource | None = None,
     ) -> Self:
         """An array that holds poison until something writes to it."""
-        layout = dense(parse_shape(shape), parse_dtype(dtype), order)
+        plan = dense_plan(parse_shape(shape), parse_dtype(dtype), order)
         self, ref = _new(cls), stream_for(stream, device)
-        return self._bind(heaps[ref.gpu].allocate(self, ref, layout, None, memory_resource))
+        return self._bind(heaps[ref.gpu].allocate(self, ref, plan, None, memory_resource))
 
     @classmethod
     def zeros(
@@ -116,9 +116,9 @@ class DeviceArray:
         memory_resource: MemoryResource | None = None,
     ) -> Self:
         """An array whose bytes are all zero."""
-        layout = dense(parse_shape(shape), parse_dtype(dtype), order)
+        plan = dense_plan(parse_shape(shape), parse_dtype(dtype), order)
         self, ref = _new(cls), stream_for(stream, device)
-        return self._bind(heaps[ref.gpu].allocate(self, ref, layout, b"\0", memory_resource))
+        return self._bind(heaps[ref.gpu].allocate(self, ref, plan, b"\0", memory_resource))
 
     @classmethod
     def full(
@@ -133,10 +133,10 @@ class DeviceArray:
         memory_resource: MemoryResource | None = None,
     ) -> Self:
         """An array of one value, which must fit the dtype."""
-        layout = dense(parse_shape(shape), parse_dtype(dtype), order)
-        element = _values.element_for(fill_value, layout.dtype, "full").tobytes()
+        plan = dense_plan(parse_shape(shape), parse_dtype(dtype), order)
+        element = _values.element_for(fill_value, plan.layout.dtype, "full").tobytes()
         self, ref = _new(cls), stream_for(stream, device)
-        return self._bind(heaps[ref.gpu].allocate(self, ref, layout, element, memory_resource))
+        return self._bind(heaps[ref.gpu].allocate(self, ref, plan, element, memory_resource))
 
     # Borrowing
 
@@ -196,12 +196,9 @@ class DeviceArray:
         """Wait for `stream`, by default the whole device, then check the array and copy it."""
         __tracebackhide__ = True
         block, layout = self._block or self._open(), self._layout
-        if out is None:
-            host = np.empty(layout.shape, layout.dtype, layout.order)
-        else:
-            host = _values.destination_for(out, layout)
+        host = None if out is None else _values.destination_for(out, layout)
         handle = None if stream is None else stream_for(stream, block.heap.gpu.ordinal).handle
-        block.heap.read(block, self._address, layout, host, handle)
+        host = block.heap.read(block, self._address, layout, host, handle)
         if out is None:
             return host
         if not np.may_share_memory(out, host):
@@ -230,9 +227,9 @@ class DeviceArray:
 
     def _copy(self, order: str, ref: StreamRef, resource: MemoryResource | None) -> Self:
         block, duplicate = self._open(), _new(type(self))
-        layout = dense(self._layout.shape, self._layout.dtype, order)
+        plan = dense_plan(self._layout.shape, self._layout.dtype, order)
         source = block, self._address, self._layout
-        return duplicate._bind(block.heap.copy(duplicate, ref, layout, resource, source))
+        return duplicate._bind(block.heap.copy(duplicate, ref, plan, resource, source))
 
     def __setitem__(self, key: object, value: object) -> None:
         self._writable()
@@ -541,8 +538,8 @@ def upload_as(
     readonly: bool,
 ) -> DeviceArray:
     """A new array of any layout whose elements lie in evenly spaced runs."""
-    array = _new(DeviceArray)
-    block = heaps[ref.gpu].allocate(array, ref, layout, host, resource, readonly, alignment)
+    array, plan = _new(DeviceArray), plan_for(layout, _settings.policy.checks, alignment)
+    block = heaps[ref.gpu].allocate(array, ref, plan, host, resource, readonly)
     return array._bind(block, readonly)
 
 

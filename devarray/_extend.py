@@ -36,8 +36,8 @@ __all__ = [
     "allocation_of", "as_device_array", "came_from_empty", "copy_of", "current_ordinal",
     "describe_unwritten", "holds_poison", "in_context", "live_sizes", "new_event", "new_stream",
     "ok", "ordinal_of", "parse_shape", "plainly_equal", "poison_report", "read_elements",
-    "relayout", "release_holds", "release_memory", "require_devices", "skeleton", "stream_handle",
-    "view", "wait", "wrap_pointer", "write", "write_elements",
+    "relayout", "release_holds", "release_memory", "require_devices", "skeleton", "stream_for",
+    "stream_handle", "view", "wait", "wrap_pointer", "write", "write_elements",
 ]  # fmt: skip
 
 

@@ -50,6 +50,10 @@ class Layout:
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
+    def empty(self) -> np.ndarray:
+        """A new host array for these elements."""
+        return np.empty(self.shape, self.dtype, self.order)
+
     def over(self, buffer: bytes | memoryview, offset: int = 0) -> np.ndarray:
         """These elements as they lie in a host buffer, with records `opaque`."""
         dtype = np.dtype((np.void, self.dtype.itemsize)) if self.is_record else self.dtype

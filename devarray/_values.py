@@ -81,7 +81,7 @@ def destination_for(out: Any, layout: Layout) -> np.ndarray:
         raise ValueError("to_numpy: out is read-only; pass a writable array")
     if host.dtype == layout.dtype and not has_gaps(host.dtype):
         return host
-    return np.empty(layout.shape, layout.dtype, layout.order)
+    return layout.empty()
 
 
 def element_for(value: Any, dtype: np.dtype, caller: str) -> np.ndarray:

@@ -1,11 +1,11 @@
 """Copies and fills of any layout, without kernels.
 
-Every function needs the device to be current, and works on its private stream. All but `fill`
-return when their work is finished, even by an exception. `held` says that some stream is held.
+Every function needs the device to be current, and works on its private stream. All but `fill` and
+`start` return when their work is finished, even by an exception. `held` says that a stream is held.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -19,8 +19,8 @@ from devarray._patterns import tile
 
 # From these sizes until threads pay, the driver moves pageable memory faster than we stage it.
 _DIRECT_UPLOAD, _DIRECT_DOWNLOAD = 64 << 10, LARGE_BUFFER
-# A driver call takes as long as moving this many bytes.
-WORTH_A_CALL = 32 << 10
+# A driver call and its Python take as long as moving this many bytes.
+WORTH_A_CALL = 132 << 10
 _SEED = 64 << 10
 _MEMSETS = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
 
@@ -29,33 +29,35 @@ Range = tuple[int, int]  # address, size
 
 def copy_now(gpu: Gpu, to: int, source: int, size: int) -> None:
     try:
-        queued = cu.cuMemcpyAsync(to, source, size, gpu.stream)
+        start(gpu, to, source, size)
     finally:
-        # After Ctrl-C too: the copy may be using pinned memory that is about to be reused.
-        waited = cu.cuStreamSynchronize(gpu.stream)
-    if queued[0] or waited[0]:
-        ok(queued if queued[0] else waited)
+        finish(gpu)
 
 
-def gather(
-    gpu: Gpu, ranges: Sequence[Range], meanwhile: Callable[[], object] | None = None
-) -> Iterator[tuple[Pinned, int]]:
+def start(gpu: Gpu, to: int, source: int, size: int) -> None:
+    """Queue a copy. Always `finish` it, after Ctrl-C too, or it may use memory that is reused."""
+    if (result := cu.cuMemcpyAsync(to, source, size, gpu.stream))[0]:
+        ok(result)
+
+
+def finish(gpu: Gpu) -> None:
+    if (result := cu.cuStreamSynchronize(gpu.stream))[0]:
+        ok(result)
+
+
+def gather(gpu: Gpu, ranges: Sequence[Range]) -> Iterator[tuple[Pinned, int]]:
     """Download each range, of up to SMALL_BUFFER bytes, with as few waits as fit.
 
     Each result, a buffer and an offset, is valid until the next is asked for.
-    `meanwhile` runs before each wait.
     """
     buffer = gpu.staging.take(SMALL_BUFFER)
     try:
         for batch in _batches(ranges):
             try:
                 for address, size, at in batch:
-                    ok(cu.cuMemcpyAsync(buffer.address + at, address, size, gpu.stream))
-                if meanwhile:
-                    meanwhile()
+                    start(gpu, buffer.address + at, address, size)
             finally:
-                waited = cu.cuStreamSynchronize(gpu.stream)
-            ok(waited)
+                finish(gpu)
             for _, _, at in batch:
                 yield buffer, at
     finally:
@@ -71,10 +73,9 @@ def scatter(gpu: Gpu, ranges: Sequence[Range], data: memoryview) -> None:
             buffer.view[:total], data = data[:total], data[total:]
             try:
                 for address, size, at in batch:
-                    ok(cu.cuMemcpyAsync(address, buffer.address + at, size, gpu.stream))
+                    start(gpu, address, buffer.address + at, size)
             finally:
-                waited = cu.cuStreamSynchronize(gpu.stream)
-            ok(waited)
+                finish(gpu)
     finally:
         gpu.staging.give(buffer)
 
@@ -107,7 +108,7 @@ def upload(gpu: Gpu, address: int, layout: Layout, host: np.ndarray, held: bool 
         return pieces.move(gpu, address, layout, host, upload=True, held=held)
     if layout.size > 1 and not any(host.strides):
         fill(gpu, address, size, opaque(host)[(0,) * host.ndim + (...,)].tobytes())
-        ok(cu.cuStreamSynchronize(gpu.stream))
+        finish(gpu)
     # While a stream is held, a large pageable copy may block.
     elif _DIRECT_UPLOAD < size < pieces.WORTH_THREADS and not held and _lie_alike(layout, host):
         copy_now(gpu, address, address_of(host), size)
@@ -152,9 +153,9 @@ def fill(gpu: Gpu, address: int, size: int, pattern: bytes) -> None:
         return
     done = min(size, len(seed))
     # The driver has read pageable memory by the time that it returns.
-    ok(cu.cuMemcpyAsync(address, seed_address, done, gpu.stream))
+    start(gpu, address, seed_address, done)
     while done < size:
-        ok(cu.cuMemcpyAsync(address + done, address, min(done, size - done), gpu.stream))
+        start(gpu, address + done, address, min(done, size - done))
         done *= 2
 
 
@@ -173,6 +174,6 @@ def copy(gpu: Gpu, address: int, layout: Layout, origin: int, origin_layout: Lay
     if alike and abs(address - origin) >= layout.nbytes:
         return copy_now(gpu, address, origin, layout.nbytes)
     # The driver may refuse a pitched copy within a device, and can neither reverse nor transpose.
-    host = np.empty(layout.shape, layout.dtype, layout.order)
+    host = layout.empty()
     download(gpu, origin, origin_layout, host, held=False)
     upload(gpu, address, layout, host, held=False)

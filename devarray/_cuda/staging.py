@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -50,69 +50,67 @@ class Staging:
 class Outbox:
     """Bytes on their way to new allocations. Neighbours share a copy, and all share one wait.
 
-    Write to `view[used:]`, then call `commit`. The caller provides the lock. A finalizer may
-    `flush` in between, or in the middle of any method.
+    It is aimed at a window of free device memory. To fill the window from `next` on, and up to
+    `limit` at most, write to `view[next - shift:]`, move `next` and set `pending`.
+
+    The caller provides the lock, and the context for any method that copies. A finalizer may
+    `flush` at any point.
     """
 
     def __init__(self, stream: cu.CUstream) -> None:
         buffer = Pinned(SMALL_BUFFER)
-        self.view, self.used = buffer.view, 0
-        self.pending = False  # the stream has work that nobody has waited for
-        self._stream, self._address = stream, buffer.address
-        self._runs: list[list[int]] = []  # device address, offset in the buffer, size
-        self._home: object = None
-        self._end = 0
-        self._flushing = False
+        self._stream, self._address, self.view = stream, buffer.address, buffer.view
+        self.pending = False  # there is work that nobody has waited for
+        self.next = self.limit = self.shift = 0
+        self._unsent = self.end = 0
 
-    def commit(self, at: int, size: int, home: object, address: int) -> None:
-        """Have `view[at : at + size]` go to `address`.
+    def aim(self, start: int, end: int) -> None:
+        """Send what is in the window, and take another."""
+        self.start()
+        shift = self.shift + start - self.next
+        limit = min(end, shift + SMALL_BUFFER)
+        self.next, self._unsent, self.end = start, start, end
+        self.shift, self.limit = shift, limit
 
-        `home` stands for the driver's allocation there, as one copy cannot span two.
-        """
-        run = [address, at, size]
-        # From here to the last line, neither Ctrl-C nor the collector can come in between.
-        self.used = at + size
-        self.pending = True
-        if address == self._end and home is self._home and self._runs:
-            self._end += size
-            self._runs[-1][2] += size
-        else:
-            self._home = home
-            self._end = address + size
-            self._runs.append(run)
+    def rewind(self) -> None:
+        """Use the buffer from its beginning again. Call it right after `flush`."""
+        self.shift, self.limit = self.next, min(self.end, self.next + SMALL_BUFFER)
 
-    def send(self, parts: Iterable[tuple[int, bytes]]) -> None:
-        """Queue a copy of some bytes to each address. Needs the device current."""
-        for address, data in parts:
-            if self.used + len(data) > SMALL_BUFFER:
-                self.flush()
-            if data:
-                at = self.used
-                self.view[at : at + len(data)] = data
-                self.commit(at, len(data), object(), address)
-        self.flush(wait=False)
-
-    def flush(self, wait: bool = True) -> None:
-        """Queue the copies, and finish all work on the stream. Needs the device current."""
-        interrupts, runs = self._flushing, self._runs
+    def send(self, address: int, data: bytes) -> None:
+        """Queue a copy to an address outside the window."""
+        self.start()
+        if self.next - self.shift + len(data) > SMALL_BUFFER:
+            self.flush()
+            self.rewind()
+        at, shift = self.next - self.shift, self.shift - len(data)
+        self.shift, self.limit = shift, min(self.end, shift + SMALL_BUFFER)
+        self.view[at : at + len(data)] = data
         try:
-            self._flushing = True
-            while runs:
-                address, at, size = runs[0]
-                if (result := cu.cuMemcpyAsync(address, self._address + at, size, self._stream))[0]:
-                    ok(result)
-                del runs[:1]
+            ok(cu.cuMemcpyAsync(address, self._address + at, len(data), self._stream))
         finally:
-            self._flushing = interrupts
-        if not wait:
+            self.pending = True
+
+    def start(self) -> None:
+        """Queue what is in the window."""
+        if (address := self._unsent) != (end := self.next):
+            # No call comes first, or a finalizer's write to these arrays could be overwritten.
+            source = self._address + address - self.shift
+            if (result := cu.cuMemcpyAsync(address, source, end - address, self._stream))[0]:
+                ok(result)
+            self._unsent = end
+
+    def flush(self, meanwhile: Callable[[], None] | None = None) -> None:
+        """Finish all that is pending."""
+        if not self.pending:
             return
+        self.start()
         mode = cu.cuThreadExchangeStreamCaptureMode(RELAXED)[1]  # or it would end a capture
         try:
+            if meanwhile:
+                meanwhile()
             result = cu.cuStreamSynchronize(self._stream)
         finally:
             cu.cuThreadExchangeStreamCaptureMode(mode)
         if result[0]:
             ok(result)
-        if not interrupts:  # else a copy from the buffer may be about to start
-            self.used = 0
-            self.pending = False
+        self.pending = False

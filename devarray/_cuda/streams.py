@@ -80,25 +80,33 @@ def stream_handle(stream: Any) -> int:
     return handle
 
 
-def stream_for(stream: StreamLike | None, device: DeviceLike = None) -> StreamRef:
-    if stream is None:
+def stream_for(stream: Any, device: DeviceLike = None) -> StreamRef:
+    """What `stream=` and `device=` mean. `stream` may be a StreamRef already."""
+    if type(stream) is Stream and not stream.is_closed:
+        known = _refs.get(id(stream))
+        ref = (known and known()) or _ref_to(stream, device)
+    elif stream is None:
         return default_stream(gpu_for(device))
-    known = _refs.get(id(stream))
-    ref = known() if known else None
-    if ref is None or type(stream) is not Stream or stream.is_closed:  # type: ignore[attr-defined]
-        handle = stream_handle(stream)
-        if handle <= PER_THREAD:
-            return default_stream(gpu_for(device), handle or LEGACY)
-        if ref is None or ref.handle != handle:
-            start_driver()
-            context = context_of(handle)
-            ref = StreamRef(gpu_of(context), handle, stream, context)
-            _refs[id(stream)] = weakref.ref(ref, functools.partial(_refs.pop, id(stream)))
+    else:
+        ref = stream if type(stream) is StreamRef else _ref_to(stream, device)
     if device is not None and (ordinal := ordinal_of(device)) != ref.gpu.ordinal:
         raise ValueError(
             f"the stream is on device {ref.gpu.ordinal} but the array is on device {ordinal}; "
             f"pass a stream of device {ordinal}"
         )
+    return ref
+
+
+def _ref_to(stream: StreamLike, device: DeviceLike) -> StreamRef:
+    if (handle := stream_handle(stream)) <= PER_THREAD:
+        return default_stream(gpu_for(device), handle or LEGACY)
+    known = _refs.get(id(stream))
+    ref = known() if known else None
+    if ref is None or ref.handle != handle:
+        start_driver()
+        context = context_of(handle)
+        ref = StreamRef(gpu_of(context), handle, stream, context)
+        _refs[id(stream)] = weakref.ref(ref, functools.partial(_refs.pop, id(stream)))
     return ref
 
 
@@ -191,7 +199,7 @@ def synchronize_uncaptured() -> None:
             ok(cu.cuStreamSynchronize(handle))
 
 
-def order(first: int, then: int) -> bool:
+def order(gpu: Gpu, first: int, then: int) -> bool:
     """Make the stream `then` wait for what is queued on `first`. Needs the caller's context.
 
     False if that would break a capture, and the host must wait for `first` instead.

@@ -43,6 +43,7 @@ def _constants(layout: Layout) -> tuple[dict[str, Any], tuple[str, str] | None]:
     implied = layout.c_contiguous and not has_gaps(layout.dtype)
     typestr, strides = _typestr(layout.dtype), None if implied else layout.strides
     constants = {"version": 3, "shape": layout.shape, "strides": strides, "typestr": typestr}
+    constants |= {"data": None, "stream": None}  # so that a copy has room for them
     return constants, None if typestr[1] == "V" else ("", typestr)
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from devarray._cuda.streams import StreamRef
 from devarray._layout import Layout
 from devarray._memory.placements import Placement
-from devarray._memory.plan import AFTER, BEFORE, Guards, Region, Span
+from devarray._memory.plan import AFTER, BEFORE, Guards, Plan, Region, Span
 
 if TYPE_CHECKING:
     from devarray._memory.heap import Heap
@@ -51,8 +51,8 @@ class Block(weakref.ref):
     """
 
     __slots__ = (
-        "heap", "stream", "layout", "address", "placement", "home", "start", "size", "guards",
-        "more", "origin", "from_empty", "state", "held", "leases", "checked", "seen",
+        "heap", "stream", "layout", "plan", "address", "placement", "home", "start", "size",
+        "guards", "more", "origin", "from_empty", "state", "held", "leases", "checked", "seen",
     )  # fmt: skip
     __hash__ = object.__hash__
     __eq__ = object.__eq__
@@ -60,6 +60,7 @@ class Block(weakref.ref):
     heap: "Heap"
     stream: StreamRef
     layout: Layout
+    plan: Any  # a Plan; None if it is borrowed
     address: int  # of the first element
     placement: Placement
     home: Any  # what the placement needs to free it
@@ -87,6 +88,13 @@ class Block(weakref.ref):
         )
         return [*(span for span in zip(edges, self.guards, strict=True) if span[1]), *self.more]
 
+    def require_memory(self) -> None:
+        if self.state is RELEASED:
+            raise ValueError(
+                f"the array {self.layout} was garbage, and its memory has been released; "
+                "a finalizer that keeps an array must keep a .copy() of it"
+            )
+
     def describe_origin(self) -> str:
         code, instruction, _ = self.origin
         path = code.co_filename
@@ -105,6 +113,7 @@ def new_block(
     heap: "Heap",
     stream: StreamRef,
     layout: Layout,
+    plan: Plan | None,
     address: int,
     placement: Placement,
     home: object,
@@ -120,6 +129,7 @@ def new_block(
     block.heap = heap
     block.stream = stream
     block.layout = layout
+    block.plan = plan
     block.address = address
     block.placement = placement
     block.home = home

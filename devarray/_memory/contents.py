@@ -7,6 +7,7 @@ import numpy as np
 
 from devarray._cuda import copies
 from devarray._cuda.devices import Gpu
+from devarray._cuda.staging import SMALL_BUFFER
 from devarray._layout import Layout, opaque, words
 from devarray._memory import damage
 from devarray._memory.block import Block
@@ -58,24 +59,54 @@ def fill(gpu: Gpu, address: int, layout: Layout, pattern: bytes) -> None:
         damage.write(gpu, address, (elements_of(layout, CLOSED), pattern))
 
 
-def read(gpu: Gpu, block: Block, address: int, layout: Layout, host: np.ndarray) -> bool:
-    """Download a view of a block. False if the block needs a closer look."""
-    if block.guards is NO_GUARDS:
-        copies.download(gpu, address, layout, host, held=False)
-        return True
+def read(
+    gpu: Gpu, block: Block, address: int, layout: Layout, out: np.ndarray | None
+) -> tuple[np.ndarray, bool]:
+    """Download a view to `out` or a new array. False if its block needs a closer look."""
     size = block.size
-    if size <= copies.WORTH_A_CALL or copies.fits_one_fetch(size, layout.nbytes):
-        buffer = gpu.staging.take(size)
-        try:  # the guards come in the same copy
-            copies.copy_now(gpu, buffer.address, block.start, size)
+    if block.guards is NO_GUARDS or not layout.nbytes:
+        host = layout.empty() if out is None else out
+        if layout.nbytes:
+            copies.download(gpu, address, layout, host, held=False)
+        return host, True
+    if size > copies.WORTH_A_CALL and not copies.fits_one_fetch(size, layout.nbytes):
+        host = layout.empty() if out is None else out
+        return host, _read_beside_guards(gpu, block, address, layout, host)
+    buffer = gpu.staging.take(size)
+    try:
+        try:  # the guards come in the same copy, and the arrays are made while it runs
+            copies.start(gpu, buffer.address, block.start, size)
+            host = layout.empty() if out is None else out
             image = layout.over(buffer.view, address - block.start)
-            (opaque(host) if layout.is_record else host)[...] = image
-            return damage.is_intact(block, buffer, block.address - block.start)
         finally:
-            gpu.staging.give(buffer)
-    download = functools.partial(copies.download, gpu, address, layout, host, held=False)
-    if damage.with_changed_guards(gpu, [block], download):
-        return False
+            copies.finish(gpu)
+        (opaque(host) if layout.is_record else host)[...] = image
+        return host, not damage.changed([block], buffer, -block.start)
+    finally:
+        gpu.staging.give(buffer)
+
+
+def _read_beside_guards(
+    gpu: Gpu, block: Block, address: int, layout: Layout, host: np.ndarray
+) -> bool:
+    """The same for a block that is too large to download whole. The copies share one wait."""
+    span, buffer = layout.high - layout.low, gpu.staging.take(SMALL_BUFFER)
+    try:
+        try:
+            end = damage.fetch_guards(gpu, block, buffer, 0)
+            if is_small := span <= copies.WORTH_A_CALL:
+                copies.start(gpu, buffer.address + end, address + layout.low, span)
+                image = layout.over(buffer.view, end - layout.low)
+            else:
+                copies.download(gpu, address, layout, host, held=False)
+        finally:
+            copies.finish(gpu)
+        if is_small:
+            opaque(host)[...] = image
+        if not damage.has_guards(block, buffer, 0):
+            return False
+    finally:
+        gpu.staging.give(buffer)
     if not block.more or not block.layout.contiguous:
         return not block.more
     expected = layout.over(block.more[-1][1], address - block.address)
@@ -87,6 +118,6 @@ def digest(gpu: Gpu, block: Block) -> int:
     layout = block.layout
     if not 0 < layout.nbytes <= layout.high - layout.low:  # a broadcast may be of any size
         return 0
-    host = np.empty(layout.shape, layout.dtype, layout.order)
+    host = layout.empty()
     copies.download(gpu, block.address, layout, host)
     return zlib.crc32(opaque(host).ravel("K").view(np.uint8).data)

@@ -2,14 +2,14 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from devarray._cuda import copies
 from devarray._cuda.copies import WORTH_A_CALL
 from devarray._cuda.devices import Gpu
-from devarray._cuda.staging import Pinned
+from devarray._cuda.staging import SMALL_BUFFER, Pinned
 from devarray._layout import BYTE, Layout
 from devarray._memory.block import Block
 from devarray._memory.plan import CLOSED, NO_GUARDS, READ_ONLY, WRAPPED, Span
@@ -21,20 +21,39 @@ by_start = operator.attrgetter("start")
 _home = operator.attrgetter("home")
 
 
-def is_intact(block: Block, buffer: Pinned, first: int) -> bool:
-    """A quick test of a whole block, whose first element is at offset `first` in the buffer.
+def changed(blocks: list[Block], buffer: Pinned, shift: int) -> list[Block]:
+    """A quick test of whole blocks, which lie in the buffer at their addresses plus `shift`.
 
     It may fail an intact block, but passes no damaged one.
     """
-    front, back = block.guards
-    start, end = first + block.layout.low, first + block.layout.high
-    if buffer.raw[start - len(front) : start] != front or buffer.raw[end : end + len(back)] != back:
-        return False
-    for region, pattern in block.more:
-        # startswith() is a memcmp; == on a memoryview is a slow loop.
-        if region.pitch or not pattern.startswith(buffer.view[start:end]):
-            return False
-    return True
+    view, found = buffer.view, []
+    for block in blocks:
+        start = block.start + shift
+        if block.plan.guards_in(view, start) != block.guards:
+            found.append(block)
+        elif block.more:
+            start += block.plan.front
+            elements = view[start : start + block.layout.high - block.layout.low]
+            # startswith() is a memcmp; == on a memoryview is a slow loop.
+            if any(part.pitch or not held.startswith(elements) for part, held in block.more):
+                found.append(block)
+    return found
+
+
+def fetch_guards(gpu: Gpu, block: Block, buffer: Pinned, at: int) -> int:
+    """Start to download both guards, to the buffer from `at` on. Returns where they end."""
+    front, back = block.plan.front, block.plan.back
+    if front:
+        copies.start(gpu, buffer.address + at, block.start, front)
+    if back:
+        copies.start(gpu, buffer.address + at + front, block.address + block.layout.high, back)
+    return at + front + back
+
+
+def has_guards(block: Block, buffer: Pinned, at: int) -> bool:
+    """Whether the guards that were fetched to `at` are as they should be."""
+    expected = block.guards[0] + block.guards[1]
+    return bool(buffer.raw[at : at + len(expected)] == expected)
 
 
 def suspects(gpu: Gpu, blocks: Iterable[Block], content_limit: float) -> list[Block]:
@@ -47,14 +66,14 @@ def suspects(gpu: Gpu, blocks: Iterable[Block], content_limit: float) -> list[Bl
     found = _among_small(gpu, small) if small else []
     if len(small) < len(guarded):
         large = [block for block in guarded if block.size > WORTH_A_CALL]
-        found += with_changed_guards(gpu, large)
+        found += _among_large(gpu, large)
         found += [
             block
             for block in large
             for region, _ in block.more
             if region.role not in _CONTENTS or block.layout.nbytes <= content_limit
         ]
-    return sorted(set(found), key=by_start)
+    return sorted(set(found), key=by_start) if found else found
 
 
 def _among_small(gpu: Gpu, blocks: list[Block]) -> list[Block]:
@@ -66,40 +85,27 @@ def _among_small(gpu: Gpu, blocks: list[Block]) -> list[Block]:
     ranges = [(g[0].start, g[-1].start + g[-1].size - g[0].start) for g in groups]
     found = []
     for (buffer, at), group in zip(copies.gather(gpu, ranges), groups, strict=True):
-        shift = at - group[0].start
-        found += [block for block in group if not is_intact(block, buffer, block.address + shift)]
+        found += changed(group, buffer, at - group[0].start)
     return found
 
 
-def with_changed_guards(
-    gpu: Gpu, blocks: list[Block], meanwhile: Callable[[], object] | None = None
-) -> list[Block]:
-    """Download only the guards. Those that face each other in one slab share a copy."""
-    ranges: list[copies.Range] = []
-    expected: list[list[tuple[Block, int, bytes]]] = []
-    home = None
-    for block in blocks:
-        front, back = block.guards
-        start, end = (
-            block.address + block.layout.low - len(front),
-            block.address + block.layout.high,
-        )
-        if block.home is home and (shift := start - ranges[-1][0]) < WORTH_A_CALL:
-            ranges[-1] = ranges[-1][0], shift + len(front)
-            expected[-1].append((block, shift, front))
-        elif front:
-            ranges.append((start, len(front)))
-            expected.append([(block, 0, front)])
-        if back:
-            ranges.append((end, len(back)))
-            expected.append([(block, 0, back)])
-        home = block.home
-    return [
-        block
-        for (buffer, at), parts in zip(copies.gather(gpu, ranges, meanwhile), expected, strict=True)
-        for block, shift, guard in parts
-        if buffer.raw[at + shift : at + shift + len(guard)] != guard
-    ]
+def _among_large(gpu: Gpu, blocks: list[Block]) -> list[Block]:
+    """Those with changed guards, which are all that is downloaded."""
+    together = SMALL_BUFFER // max(block.plan.front + block.plan.back for block in blocks)
+    found, buffer = [], gpu.staging.take(SMALL_BUFFER)
+    try:
+        for first in range(0, len(blocks), together):
+            batch, offsets = blocks[first : first + together], [0]
+            try:
+                for block in batch:
+                    offsets.append(fetch_guards(gpu, block, buffer, offsets[-1]))
+            finally:
+                copies.finish(gpu)
+            fetched = zip(batch, offsets, strict=False)
+            found += [block for block, at in fetched if not has_guards(block, buffer, at)]
+    finally:
+        gpu.staging.give(buffer)
+    return found
 
 
 def _chunks(span: Span) -> Iterator[tuple[int, Layout, np.ndarray]]:

@@ -1,4 +1,4 @@
-"""One device's blocks: how they are made, used, checked and released.
+"""One device's blocks: how they are made, used and checked.
 
 Public methods take the lock and switch context. Only the release of a hold waits for a caller's
 work under the lock. A finalizer may run in the middle of a change and call any of them: it then
@@ -10,10 +10,8 @@ gets memory of its own, and releases nothing.
 import contextlib
 import gc
 import itertools
-import operator
-from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -25,44 +23,27 @@ from devarray._cuda.devices import Gpu
 from devarray._cuda.driver import is_out_of_memory
 from devarray._cuda.pointers import CUDA, MANAGED, PINNED
 from devarray._cuda.sources import PLAIN_MEMORY
-from devarray._cuda.staging import SMALL_BUFFER
 from devarray._cuda.streams import WHOLE_DEVICE, StreamRef
 from devarray._errors import CaptureError, OutOfMemoryError
 from devarray._layout import Layout, opaque
-from devarray._memory import collector, contents, damage, holds
-from devarray._memory.block import (
-    CLOSED,
-    DROPPED,
-    LIVE,
-    NEVER,
-    RELEASED,
-    Block,
-    Holder,
-    Lease,
-    Origin,
-    caller,
-    new_block,
-)
+from devarray._memory import contents, damage
+from devarray._memory.block import LIVE, NEVER, Block, Holder, Origin, caller, new_block
 from devarray._memory.contents import UNFILLED, Contents, repeated
 from devarray._memory.gate import Hold
 from devarray._memory.inspector import Inspector, raise_any
 from devarray._memory.lock import Lock, change
 from devarray._memory.placements import Borrowed, Loan
-from devarray._memory.plan import NO_GUARDS, READ_ONLY, Alignment, Plan, Span, plan_for
-from devarray._memory.quarantine import Quarantine, Queue
-from devarray._memory.slabs import Slabs
+from devarray._memory.plan import NO_GUARDS, READ_ONLY, Plan, Span, plan_for
+from devarray._memory.reclaimer import Reclaimer
 from devarray._memory.stock import Stock
-from devarray._patterns import poison
+from devarray._memory.waits import Waits
 from devarray._settings import OFF, ON
 
-P = ParamSpec("P")
+Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
 
-_MOST_UNSETTLED = 256
 _SMALL_COPY = 16 << 10  # up to this size, bytes objects are the quickest way to a staging buffer
 _BORROWED = {kind: Borrowed(kind) for kind in (CUDA, PINNED, MANAGED)}
-_NO_SWITCH = contextlib.nullcontext()
-_placement = operator.attrgetter("placement")
 
 
 class Request(NamedTuple):
@@ -85,15 +66,14 @@ class Heap:
             self._stock = Stock(gpu)
         self._lock = Lock()
         self._blocks: dict[int, Block] = {}  # owned memory, by start, oldest first
-        self._loose: set[Block] = set()  # all that are in no slab
-        self._leases: set[Lease] = set()
-        self._ended: deque[Lease | Block] = deque()
-        self.end = self._ended.append  # ends a lease, with no lock and no CUDA call
-        # Borrowed blocks for which the device has yet to be waited for, with the producer's stream.
-        self._unready: dict[Block, int] = {}
-        self._quarantine = Quarantine(gpu.memory)
-        self._holds = holds.Holds(gpu, self._lock)
+        self._waits: Waits = Waits(gpu, self._lock, peers[0]._waits.peers if peers else [])
+        self._holds = self._waits.holds
         self.inspector = Inspector(gpu, self._lock, self._blocks)
+        self._reclaimer = reclaimer = Reclaimer(
+            gpu, self._lock, self._blocks, self._stock, self._waits, self.inspector
+        )
+        self.claim, self.end, self.close = reclaimer.claim, reclaimer.end, reclaimer.close
+        self.release_holds = self._waits.release_holds
         self._serials = itertools.count()
 
     # Making
@@ -102,69 +82,69 @@ class Heap:
         self,
         holder: object,
         stream: StreamRef,
-        layout: Layout,
+        plan: Plan,
         values: Contents,
         resource: MemoryResource | None,
         readonly: bool = False,
-        alignment: Alignment = Alignment.USUAL,
     ) -> Block:
         """A new block, claimed until `holder` dies or is closed."""
-        checks, test = _settings.policy
-        origin, serial = caller(3, test), next(self._serials)
-        plan = plan_for(layout, checks, alignment)
+        origin, serial, layout = caller(3, _settings.policy.test), next(self._serials), plan.layout
         if (
             plan.carved
-            and not self._holds.active
             and (resource is None or resource is PLAIN_MEMORY)
+            and not self._holds.active
         ):
             data: bytes | np.ndarray
             more: tuple[Span, ...] = ()
-            if isinstance(values, np.ndarray):
-                data = opaque(values) if layout.is_record else values
-                if readonly or layout.nbytes <= _SMALL_COPY:
-                    data = data.tobytes("A")
-                    if readonly:
-                        more = (contents.read_only(layout, data),)
-            else:
+            if values is None or isinstance(values, bytes):
                 data = repeated(values or plan.poison, 0, layout.nbytes)
-            guards, size, outbox = plan.guards(serial), plan.size, self.gpu.outbox
-            slabs = self._stock.slabs if resource is None else self._stock.plain_slabs
+            else:
+                data = opaque(values) if layout.is_record else values
+                if readonly:
+                    data = data.tobytes("A")
+                    more = (contents.read_only(layout, data),)
+                elif layout.nbytes <= _SMALL_COPY:
+                    data = data.tobytes("A")
+            front, back = guards = plan.guards(serial)
+            outbox, carver, lock = self.gpu.outbox, self._stock.carver, self._lock
             while True:
-                with self._lock.mutex:  # `change`, written out because most arrays come this way
-                    if self._lock.busy:
+                with lock.mutex:  # `change`, written out because most arrays come this way
+                    if lock.busy:
                         break
-                    at = outbox.used
-                    if size <= slabs.room and at + size <= SMALL_BUFFER:
+                    start, size = outbox.next, plan.size
+                    if (end := start + size) <= outbox.limit and resource is carver.resource:
                         try:
-                            self._lock.busy = True
-                            home, start = slabs.place(plan)
+                            lock.busy = True
                             if type(data) is bytes:
-                                plan.pack_into(outbox.view, at, guards[0], data, guards[1])
+                                plan.pack_into(outbox.view, start - outbox.shift, front, data, back)
                             else:
-                                contents.stage(outbox.view, at, plan, guards, data)
-                            outbox.commit(at, size, home, start)
+                                contents.stage(
+                                    outbox.view, start - outbox.shift, plan, guards, data
+                                )
+                            outbox.next, outbox.pending = end, True
+                            slab = carver.slabs.slab
+                            slab.taken[start] = size
                             block = self._blocks[start] = new_block(
-                                holder, self, stream, layout, start + plan.first, slabs, home,
-                                start, size, guards, more, origin, values is None,
+                                holder, self, stream, layout, plan, start + plan.first,
+                                carver.slabs, slab, start, size, guards, more, origin,
+                                values is None,
                             )  # fmt: skip
                             return block
                         finally:
-                            self._lock.busy = False
+                            lock.busy = False
                 with self.gpu.scope() as previous:
-                    self._tidy(stream, previous)
-                    self._retrying(layout, stream, previous, self._make_room, slabs, size)
+                    self._reclaimer.tidy(stream, previous)
+                    self._retrying(layout, stream, previous, self._make_room, resource, size)
         request = Request(plan, serial, origin, resource, values, readonly)
         with self.gpu.scope() as previous:
-            self._tidy(stream, previous)
+            self._reclaimer.tidy(stream, previous)
             if self._holds.active and (hold := self._holds.on(stream.handle, previous)):
                 return self._make_behind(hold, holder, stream, request, previous)
             return self._make(holder, stream, request, previous)
 
     @change
-    def _make_room(self, slabs: Slabs, size: int) -> None:
-        if self.gpu.outbox.used + size > SMALL_BUFFER:
-            self.gpu.outbox.flush()
-        slabs.find_room(size)
+    def _make_room(self, resource: MemoryResource | None, size: int) -> None:
+        self._stock.carver.make_room(resource, size)
 
     def _make(self, holder: object, stream: StreamRef, request: Request, previous: int) -> Block:
         """A block outside the slabs. A caller's resource runs its own code, so take no lock yet."""
@@ -182,7 +162,7 @@ class Heap:
             if readonly and plan.checks != OFF and isinstance(values, np.ndarray):
                 more += (contents.read_only(layout, values),)
         block = new_block(
-            holder, self, stream, layout, address, placement, home, start, size, guards, more,
+            holder, self, stream, layout, plan, address, placement, home, start, size, guards, more,
             origin, values is None,
         )  # fmt: skip
         try:
@@ -196,50 +176,58 @@ class Heap:
             raise
         finally:
             with self._lock.mutex:
-                self._loose.add(block)
+                self._reclaimer.loose.add(block)
                 if size:
                     self._blocks[start] = block
         return block
 
     def _write_spans(self, block: Block) -> None:
         if block.layout.contiguous and not self._lock.is_interrupted():
-            front, back = block.guards
-            parts = (block.address - len(front), front), (block.address + block.layout.nbytes, back)
-            return self._lock.change(self.gpu.outbox.send, parts)
+            return self._send_guards(block)
         for span in block.spans:
             if span[0].role is not READ_ONLY:
                 damage.write(self.gpu, block.address, span)
 
+    @change
+    def _send_guards(self, block: Block) -> None:
+        for address, guard in zip(
+            (block.start, block.address + block.layout.high), block.guards, strict=True
+        ):
+            if guard:
+                self.gpu.outbox.send(address, guard)
+
     def _write_values(self, block: Block, values: np.ndarray | bytes) -> None:
         """Only an upload waits. All else shares the wait at the first export."""
         if isinstance(values, np.ndarray):
-            return copies.upload(self.gpu, block.address, block.layout, values, self._any_holds())
+            held = bool(self._waits.active_holds())
+            return copies.upload(self.gpu, block.address, block.layout, values, held)
         if values:
             contents.fill(self.gpu, block.address, block.layout, values)
         with self._lock.mutex:
             self.gpu.outbox.pending = True
+            if self._lock.busy:  # the change that this interrupts may be a wait that has just ended
+                copies.finish(self.gpu)
 
     def _retrying(
         self,
         layout: Layout,
         stream: StreamRef,
         previous: int,
-        allocate: Callable[P, T],
-        *args: P.args,
-        **kwargs: P.kwargs,
+        allocate: Callable[[*Arguments], T],
+        *args: *Arguments,
     ) -> T:
         for spare_latest in (True, False, None):
             try:
-                return allocate(*args, **kwargs)
+                return allocate(*args)
             except Exception as error:
                 is_explained = spare_latest is None and isinstance(error, OutOfMemoryError)
                 if is_explained or not is_out_of_memory(error):
                     raise
-            if spare_latest is not None and not self._is_capturing(previous, stream.handle):
+            if spare_latest is not None and not self._waits.is_capturing(previous, stream.handle):
                 gc.collect()
                 for heap in self._peers:
-                    with self._on(heap):
-                        heap._drain(previous, keep_spares=False, spare_latest=spare_latest)
+                    with self._waits.on(heap.gpu):
+                        heap._reclaimer.drain(previous, False, spare_latest)
         _, free, total = cu.cuMemGetInfo()
         raise OutOfMemoryError(
             f"Out of memory allocating {layout.nbytes:,} bytes for {layout}: device "
@@ -269,42 +257,19 @@ class Heap:
         """Wrap foreign memory between the two addresses of `allocation`, after `pending` work."""
         is_ready = pending is None or not layout.nbytes
         with self.gpu.scope() as previous:
-            self._tidy(stream, previous)
+            self._reclaimer.tidy(stream, previous)
             # A wait for the whole device could invalidate a capture, so that is left until later.
             if not is_ready and pending and pending != WHOLE_DEVICE:
-                is_ready = self._follow(pending, stream.handle, previous)
+                is_ready = self._waits.follow(pending, stream.handle, previous)
         start, end = allocation
         block = new_block(
-            holder, self, stream, layout, address, _BORROWED[kind], loan, start, end - start,
+            holder, self, stream, layout, None, address, _BORROWED[kind], loan, start, end - start,
             NO_GUARDS, (), caller(3, None), bool(loan.lender and loan.lender.from_empty),
         )  # fmt: skip
-        self._loose.add(block)
+        self._reclaimer.loose.add(block)
         if not is_ready:
-            self._unready[block] = pending or WHOLE_DEVICE
+            self._waits.unready[block] = pending or WHOLE_DEVICE
         return block
-
-    def _follow(self, pending: int, stream: int, previous: int) -> bool:
-        """Wait for a producer's stream; during a hold, have `stream` do so. False in a capture."""
-        hold = self._holds.on(stream, previous) if self._holds.active else None
-        if not hold:
-            with contextlib.suppress(CaptureError):
-                self._synchronize(pending, previous)
-                return True
-        with self.gpu.stream_scope(previous):
-            if pending != stream:
-                streams.order(pending, stream)
-        return hold is not None and self._holds.queue(hold)
-
-    def claim(self, holder: object, block: Block) -> Lease:
-        """One more lease on a block."""
-        if len(self._ended) > _MOST_UNSETTLED:
-            self._settle()
-        lease = Lease(holder, self.end)
-        lease.block = block
-        with self._lock.mutex:
-            block.leases += 1
-            self._leases.add(lease)
-        return lease
 
     # Using
 
@@ -316,45 +281,46 @@ class Heap:
                     self._flush()
             block.checked = self.inspector.round
         if block.state is not LIVE:  # a finalizer is using it
-            self._lock.change(self._requeue, block)
-        pending = self._unready.get(block) if self._unready else None
-        if pending is None or self.wait_unless_capturing(block.stream.handle, pending):
-            self.inspector.watch(block)
+            self._reclaimer.requeue(block)
+        if self._waits.unready and not self._make_ready(block):
+            return  # so that the next export tries again
+        self.inspector.watch(block)
 
-    def _requeue(self, block: Block) -> None:
-        if block.state is RELEASED:
-            raise _gone(block)
-        if self._quarantine.remove(block):
-            self._quarantine.add(block)
+    def _make_ready(self, block: Block) -> bool:
+        """Wait for a borrowed block's producer, if that is still due. False during a capture."""
+        pending = self._waits.unready.get(block)
+        return pending is None or self.wait_unless_capturing(block.stream.handle, pending)
 
     def order(self, first: int, then: int) -> None:
         """Have work on the stream `then` follow what is queued on `first`."""
         with self.gpu.current() as previous, self.gpu.stream_scope(previous):
-            if streams.order(first, then):
+            if streams.order(self.gpu, first, then):
                 return
         with self.gpu.scope() as previous:
-            self._synchronize(first, previous)
+            self._waits.synchronize(first, previous)
 
     def read(
-        self, block: Block, address: int, layout: Layout, host: np.ndarray, stream: int | None
-    ) -> None:
+        self, block: Block, address: int, layout: Layout, out: np.ndarray | None, stream: int | None
+    ) -> np.ndarray:
         """Wait for `stream`, by default the device, then download a view and check its block."""
         __tracebackhide__ = True
         with self.gpu.current() if stream is None else self.gpu.scope() as previous:
             self._wait(block, stream, previous)
-            if layout.nbytes and not contents.read(self.gpu, block, address, layout, host):
+            host, is_intact = contents.read(self.gpu, block, address, layout, out)
+            if not is_intact:
                 self.inspector.report(block)
             if stream is not None:
-                self._sweep_if_over(self._quarantine.limit, block.stream, previous)
+                self._sweep_if_full(block, previous)
         if self.inspector.findings:
             raise_any(self.inspector.take_findings())
+        return host
 
     def read_elements(self, block: Block, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
         __tracebackhide__ = True
         with self.gpu.current() as previous:
             self._wait(block, None, previous)
             values = elements.read(self.gpu, addresses, dtype)
-            self.inspector.report(block, content_limit=0)
+            self.inspector.report(block, 0)
         return values
 
     def write(
@@ -373,7 +339,7 @@ class Heap:
             if layout.nbytes:
                 copies.upload(self.gpu, address, layout, host, held=False)
             if stream is not None:
-                self._sweep_if_over(self._quarantine.limit, block.stream, previous)
+                self._sweep_if_full(block, previous)
 
     def write_elements(self, block: Block, addresses: np.ndarray, values: np.ndarray) -> None:
         block.from_empty = False
@@ -395,19 +361,23 @@ class Heap:
         self,
         holder: object,
         stream: StreamRef,
-        layout: Layout,
+        plan: Plan,
         resource: MemoryResource | None,
         source: tuple[Block, int, Layout],
     ) -> Block:
         """Wait for the device, then make a new block with the values of a view."""
         with self.gpu.current() as previous:
             self._wait(source[0], None, previous)
-            block = self.allocate(holder, stream, layout, UNFILLED, resource)
+            block = self.allocate(holder, stream, plan, UNFILLED, resource)
             block.from_empty = source[0].from_empty
-            if layout.nbytes:
-                self._flush(wait=False)
-                copies.copy(self.gpu, block.address, layout, *source[1:])
+            if plan.layout.nbytes:
+                self._start_sending()
+                copies.copy(self.gpu, block.address, plan.layout, *source[1:])
         return block
+
+    @change
+    def _start_sending(self) -> None:
+        self.gpu.outbox.start()
 
     # Waiting
 
@@ -419,9 +389,9 @@ class Heap:
     def wait_unless_capturing(self, *handles: int) -> bool:
         """Wait for the device and release nothing. These streams are asked about capture too."""
         with self.gpu.scope() as previous:
-            if self._is_capturing(previous, *handles):
+            if self._waits.is_capturing(previous, *handles):
                 return False
-            self._synchronize(None, previous)
+            self._waits.synchronize(None, previous)
         return True
 
     def may_be_in_use(self, block: Block) -> bool:
@@ -429,239 +399,41 @@ class Heap:
 
     def _wait(self, block: Block | None, stream: int | None, previous: int) -> None:
         """A wait that the caller asked for, after which dropped memory may go."""
-        if self._ended and self._loose:  # blocks in slabs are counted when a slab fills up
-            self._settle()
-        if stream is None or (self._unready and block in self._unready):
-            stream, quarantine = None, self._quarantine
-            if (quarantine.prompt or quarantine.size > quarantine.limit) and self._may_release():
-                blocks = self._take(quarantine.take, quarantine.prompt)
-                self._sweep(previous, blocks, quarantine.size > quarantine.limit)
+        reclaimer, waits = self._reclaimer, self._waits
+        if reclaimer.ended and reclaimer.loose:  # blocks in slabs are counted when a slab fills up
+            reclaimer.settle()
+        if stream is None or (waits.unready and block in waits.unready):
+            stream, quarantine = None, reclaimer.quarantine
+            if quarantine.prompt or quarantine.size > quarantine.limit:
+                reclaimer.release_due(previous)
             if block and block.stream.is_apart:
-                self._synchronize(block.stream.handle, previous)
-        self._synchronize(stream, previous)
+                waits.synchronize(block.stream.handle, previous)
+        waits.synchronize(stream, previous)
         if self.gpu.outbox.pending:
             self._flush()
-        if block and block.state is RELEASED:
-            raise _gone(block)
+        if block and block.state is not LIVE:
+            block.require_memory()
 
-    def _synchronize(self, stream: int | None, previous: int) -> None:
-        for heap in self._peers:
-            if heap._holds.active:
-                self.release_holds()
-        unready = list(self._unready) if self._unready and stream is None else ()
-        streams.synchronize(self.gpu, stream, previous)
-        for block in unready:
-            self._unready.pop(block, None)
+    def _flush(self) -> None:
+        """Finish devarray's own work. There is time to count the latest drops meanwhile."""
+        outbox, lock = self.gpu.outbox, self._lock
+        with lock.mutex:
+            if lock.busy:
+                return outbox.flush()
+            try:
+                lock.busy = True
+                outbox.flush(self._reclaimer.count_ended)
+                outbox.rewind()
+            finally:
+                lock.busy = False
 
-    def _on(self, peer: "Heap") -> contextlib.AbstractContextManager:
-        return _NO_SWITCH if peer is self else peer.gpu.scope()
-
-    def _synchronize_all(self, previous: int) -> None:
-        for heap in self._peers:
-            with self._on(heap):
-                heap._synchronize(None, previous)
-
-    def _flush(self, wait: bool = True) -> None:
-        """Finish devarray's own work, or just queue it."""
-        self._lock.change(self.gpu.outbox.flush, wait)
-
-    def _is_capturing(self, previous: int, *handles: int) -> bool:
-        for heap in self._peers:
-            with self._on(heap), heap.gpu.stream_scope(previous):
-                if streams.is_capturing(handles if heap is self else ()):
-                    return True
-        return False
-
-    # Releasing
-
-    def _settle(self) -> None:
-        """Count the leases that have ended. It makes no CUDA call."""
-        if self._ended and not self._lock.is_interrupted():
-            self._count_ended()
-
-    @change
-    def _count_ended(self) -> None:
-        ended, hold_back = self._ended, self._quarantine.add
-        while ended:
-            lease = ended.popleft()
-            if isinstance(lease, Block):
-                block = lease
-                block.held = False
-            elif lease in self._leases:
-                self._leases.remove(lease)
-                block = lease.block
-                block.leases -= 1
-            else:
-                continue
-            if not (block.held or block.leases) and block.state is LIVE:
-                block.state = DROPPED
-                hold_back(block)
-
-    def _may_release(self) -> bool:
-        return not (self._lock.is_interrupted() or collector.is_running())
-
-    @change
-    def _take(self, take: Callable[..., list[Block]], *queue: Queue) -> list[Block]:
-        """Blocks to release. Another thread may have begun to collect since `_may_release`."""
-        return [] if collector.is_running() else take(*queue)
-
-    def _tidy(self, stream: StreamRef, previous: int) -> None:
-        """Before an allocation: free what needs no wait, and wait only as a last resort."""
-        self._settle()
-        quarantine = self._quarantine
-        if quarantine.unused and self._may_release():
-            self._free(self._take(quarantine.take, quarantine.unused))
-        if max(quarantine.size, self._stock.spare_bytes) > quarantine.hard_limit:
-            self._sweep_if_over(0, stream, previous)
-
-    def _sweep_if_over(self, limit: int, stream: StreamRef, previous: int) -> None:
-        if self._quarantine.size >= limit and self._may_release():
-            in_force = any(hold.in_force for heap in self._peers for hold in heap._holds.active[:])
-            if not in_force and not self._is_capturing(previous, stream.handle):
-                self._sweep(previous, [])
-
-    def _sweep(self, previous: int, blocks: list[Block], older_too: bool = True) -> None:
-        quarantine = self._quarantine
-        if older_too:
-            self._stock.trim_spares(quarantine.limit // 4)  # these went unused since the last sweep
-            blocks += self._take(quarantine.take_older)
-        self._release(blocks, previous)
-        self._stock.trim_spares(quarantine.hard_limit)
-
-    def _release(self, blocks: list[Block], previous: int) -> None:
-        """Wait, then check and free blocks that have left the quarantine."""
-        try:
-            self._synchronize_all(previous)
-            if exposed := [block for block in blocks if block.checked != NEVER]:
-                self.inspector.inspect(exposed)
-        except BaseException:
-            for block in blocks:
-                self._lock.change(self._quarantine.add, block)
-            raise
-        self._free(blocks)
-
-    def _free(self, blocks: list[Block]) -> None:
-        if not blocks:
-            return
-        # Callers' buffers, producers and streams go here, with the device current and no lock.
-        for block in self._forget(blocks):
-            self._unready.pop(block, None)
-            block.placement.free([block])
-            block.home = None
-        no_stream = streams.default_stream(self.gpu)
-        for block in blocks:
-            block.stream = no_stream
-
-    @change
-    def _forget(self, blocks: list[Block]) -> list[Block]:
-        """Free what can be freed under the lock, and return the rest."""
-        if self.gpu.outbox.pending:
-            self.gpu.outbox.flush()
-        others, pop = [], self._blocks.pop
-        for placement, same in itertools.groupby(blocks, _placement):
-            group = list(same)
-            for block in group:
-                block.state = RELEASED
-                block.more = ()
-                if placement.owned:
-                    pop(block.start, None)
-            if type(placement) is not Slabs:
-                self._loose.difference_update(group)
-            if placement.quiet:
-                placement.free(group)
-            else:
-                others += group
-        self.inspector.watchlist.note_released(len(blocks))
-        return others
+    def _sweep_if_full(self, block: Block, previous: int) -> None:
+        self._reclaimer.sweep_if_over(self._reclaimer.quarantine.limit, block.stream, previous)
 
     def drain(self, *, keep_spares: bool = True) -> bool:
         """Wait for every device and release what is held back. False if a capture forbids that."""
         with self.gpu.scope() as previous:
-            return self._drain(previous, keep_spares=keep_spares)
-
-    def _drain(
-        self, previous: int, *, keep_spares: bool = True, spare_latest: bool = False
-    ) -> bool:
-        quarantine = self._quarantine
-        if self._is_capturing(previous):
-            return False
-        if not (self._ended or quarantine.size or not keep_spares) or not self._may_release():
-            self._synchronize_all(previous)
-            return True
-        while True:  # letting a producer go can drop further arrays
-            self._count_ended()
-            blocks = self._take(quarantine.take_older if spare_latest else quarantine.take_all)
-            self._release(blocks, previous)
-            if all(placement.quiet for placement in set(map(_placement, blocks))):
-                break
-        if not keep_spares:
-            self._lock.change(self._stock.trim_slabs)
-        # The pool keeps all that is freed, which other libraries and processes may need.
-        self._stock.trim(quarantine.limit // 4 if keep_spares else 0)
-        return True
-
-    def close(self, block: Block, lease: Lease | Block) -> None:
-        """End a lease. If it was the last, nothing may use the memory again."""
-        self.end(lease)
-        # Views that are garbage have lost their leases, but a finalizer may still use them.
-        if collector.is_running_here() or self._lock.is_interrupted():
-            return
-        if block.checked != NEVER and self._any_holds():
-            self.release_holds()
-        self._count_ended()
-        if block.state is DROPPED or (block.state is LIVE and self._quarantine.prompt):
-            with self.gpu.scope() as previous:
-                if not self._is_capturing(previous, block.stream.handle):  # else it is only a drop
-                    self._retire(block, previous)
-
-    def _retire(self, block: Block, previous: int) -> None:
-        while block.state is LIVE and (borrowers := self._take_borrowers(block)):
-            self._release(borrowers, previous)
-            self._count_ended()
-        if not self._mark_closed(block):
-            return
-        if block.checked == NEVER and block.placement.quiet:
-            return self._free([block])
-        is_watched = block.guards is not NO_GUARDS and not block.placement.prompt
-        if is_watched and block.size <= self._quarantine.limit:
-            return self._poison(block, previous)
-        lender = _lender(block)
-        was_live = lender and lender.state is LIVE
-        self._release([block], previous)
-        if lender and was_live:  # this may have been its last claim too
-            self._count_ended()
-            self._retire(lender, previous)
-
-    @change
-    def _take_borrowers(self, block: Block) -> list[Block]:
-        """The dropped arrays that borrowed it, and still have claims through their producers."""
-        borrowers = [other for other in list(self._quarantine.prompt) if _lender(other) is block]
-        return [other for other in borrowers if self._quarantine.remove(other)]
-
-    @change
-    def _mark_closed(self, block: Block) -> bool:
-        """True for one caller only, and only if no lease is left."""
-        if is_ours := block.state is DROPPED and self._quarantine.remove(block):
-            block.state = CLOSED
-        return is_ours
-
-    def _poison(self, block: Block, previous: int) -> None:
-        try:
-            self._sweep_if_over(self._quarantine.limit - block.size, block.stream, previous)
-            self._synchronize_all(previous)  # work queued before close() is legal
-            self._overwrite_closed(block)
-        finally:
-            self._lock.change(self._quarantine.add, block)
-
-    @change
-    def _overwrite_closed(self, block: Block) -> None:
-        if contents.is_read_only(block):
-            self.inspector.inspect([block])
-            block.more = block.more[:-1]
-        self.gpu.outbox.flush(wait=False)
-        contents.fill(self.gpu, block.address, block.layout, poison(block.layout.dtype))
-        self.gpu.outbox.flush()
-        block.more += (contents.closed(block.layout),)
+            return self._reclaimer.drain(previous, keep_spares)
 
     # Checking
 
@@ -675,7 +447,7 @@ class Heap:
 
     def _try_to_drain(self, previous: int, end_captures: bool) -> bool:
         try:
-            return self._drain(previous)
+            return self._reclaimer.drain(previous)
         except CaptureError:  # on a stream that we could not see; the wait has invalidated it
             if not end_captures:
                 return False
@@ -684,8 +456,8 @@ class Heap:
 
     def survivors(self, test: str) -> list[Block]:
         """The blocks of the latest test that are still in use."""
-        self._settle()
-        if self._quarantine.size:
+        self._reclaimer.settle()
+        if self._reclaimer.quarantine.size:
             self.drain()
         with self._lock.mutex:
             latest = itertools.takewhile(
@@ -706,7 +478,7 @@ class Heap:
 
     def watching_for_changes(self) -> contextlib.AbstractContextManager[Callable[[], list[Block]]]:
         """The value lists the exposed blocks that have changed since the `with` block began."""
-        self._settle()
+        self._reclaimer.settle()
         return self.inspector.watching_for_changes()
 
     # Holding
@@ -717,13 +489,6 @@ class Heap:
 
     def is_holding(self, hold: Hold) -> bool:
         return hold in self._holds.active
-
-    def release_holds(self, *, warn: bool = True) -> None:
-        """On every device."""
-        holds.release([heap._holds for heap in self._peers], warn)
-
-    def _any_holds(self) -> bool:
-        return any([heap._holds.active for heap in self._peers])
 
     def _make_behind(
         self, hold: Hold, holder: object, stream: StreamRef, request: Request, previous: int
@@ -748,15 +513,3 @@ class Heap:
         target.block = self.claim(target, block).block
         self._holds.deliver(hold, moves, target, twin)
         return block
-
-
-def _lender(block: Block) -> Block | None:
-    home = block.home
-    return home.lender if isinstance(home, Loan) else None
-
-
-def _gone(block: Block) -> ValueError:
-    return ValueError(
-        f"the array {block.layout} was garbage, and its memory has been released; "
-        "a finalizer that keeps an array must keep a .copy() of it"
-    )

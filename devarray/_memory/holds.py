@@ -40,7 +40,7 @@ class Holds:
             return next((hold for hold in self.active[:] if hold.is_on(handle)), None)
 
     @change
-    def queue(self, hold: Hold, moves: Iterable[Move] = ()) -> bool:
+    def queue(self, hold: Hold, moves: Iterable[Move]) -> bool:
         """Have the release wait for these and all else on the stream. False if it has ended."""
         self._gpu.outbox.flush()
         if is_active := hold in self.active:

@@ -38,10 +38,9 @@ class Inspector:
         block.seen = self.round
 
     @change
-    def inspect(self, blocks: Iterable[Block], content_limit: float = math.inf) -> None:
-        """Record and repair any damage to `blocks`."""
-        if self._gpu.outbox.pending:
-            self._gpu.outbox.flush()
+    def inspect(self, blocks: Iterable[Block], content_limit: float) -> None:
+        """Record and repair any damage. Contents above `content_limit` bytes are trusted."""
+        self._gpu.outbox.flush()
         if self._repair(blocks, content_limit):
             # A long overrun runs on into the neighbours. That is the same fault.
             self._repair(list(self._blocks.values()), WORTH_A_CALL)

@@ -3,9 +3,9 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Protocol, TypeVar, TypeVarTuple
 
-P = ParamSpec("P")
+Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
 
 
@@ -21,17 +21,10 @@ class Lock:
         self.mutex = threading.RLock()
         self.busy = False
 
-    def change(self, action: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with self.mutex:
-            was_busy = self.busy
-            try:
-                self.busy = True
-                return action(*args, **kwargs)
-            finally:
-                self.busy = was_busy
-
     def is_interrupted(self) -> bool:
         """Whether this thread is in the middle of a change."""
+        if not self.busy:
+            return False
         with self.mutex:
             return self.busy
 
@@ -43,11 +36,18 @@ class _Guarded(Protocol):
 Owner = TypeVar("Owner", bound=_Guarded)
 
 
-def change(method: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenate[Owner, P], T]:
+def change(method: Callable[[Owner, *Arguments], T]) -> Callable[[Owner, *Arguments], T]:
     """Make a method a change under its object's lock."""
 
     @functools.wraps(method)
-    def locked(owner: Owner, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return owner._lock.change(method, owner, *args, **kwargs)
+    def locked(owner: Owner, /, *args: *Arguments) -> T:
+        lock = owner._lock
+        with lock.mutex:
+            was_busy = lock.busy
+            try:
+                lock.busy = True
+                return method(owner, *args)
+            finally:
+                lock.busy = was_busy
 
     return locked

@@ -21,6 +21,7 @@ class Placed(Protocol):
     """A block, as far as its placement knows."""
 
     home: Any  # from `place`; no two of the driver's allocations share one
+    plan: Any
     start: int
     size: int
     guards: Guards
@@ -47,15 +48,6 @@ class Placement:
         return None
 
 
-class Own:
-    """The home of a block that has an allocation to itself."""
-
-    __slots__ = ("plan",)
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-
-
 class Alone(Placement):
     """An allocation of its own."""
 
@@ -65,7 +57,7 @@ class Alone(Placement):
     def place(self, plan: Plan) -> tuple[object, int]:
         start = self.source.take(plan.size)
         self.kind = self.source.kind
-        return Own(plan), start
+        return object(), start
 
     def free(self, blocks: Sequence[Placed]) -> None:
         for block in blocks:
@@ -80,7 +72,7 @@ class Recycled(Alone):
     def free(self, blocks: Sequence[Placed]) -> None:
         for block in blocks:
             if block.guards is not NO_GUARDS:
-                self.source.notes[block.start] = block.home.plan, block.guards
+                self.source.notes[block.start] = block.plan, block.guards
             self.source.give(block.start, block.size)
 
     def guards_at(self, start: int, plan: Plan) -> Guards | None:

@@ -5,10 +5,12 @@ import functools
 import struct
 from dataclasses import dataclass
 
-from devarray import _patterns
+import numpy as np
+
+from devarray import _patterns, _settings
 from devarray._cuda.pages import PAGE
 from devarray._cuda.sources import ALIGNMENT
-from devarray._layout import Layout
+from devarray._layout import Integers, Layout, dense
 from devarray._patterns import GUARD, WIDEST_GUARD
 from devarray._settings import OFF, ON, STRICT, STRICT_START
 
@@ -74,8 +76,9 @@ class Plan:
         # The memory behind those addresses.
         self.footprint = layout.nbytes + 2 * PAGE if self.far_apart else self.size
         self.front, self.back = front, back
-        # Writes the guards and the elements' bytes to a buffer, in one call.
+        # One call writes the guards and the elements' bytes to a buffer, and one reads the guards.
         self.pack_into = struct.Struct(f"{front}s{extent * self.carved}s{back}s").pack_into
+        self.guards_in = struct.Struct(f"{front}s{extent}x{back}s").unpack_from
         self.poison = _patterns.poison(layout.dtype)
         # The guards for successive arrays to take in turn. Wide ones would be too many to keep.
         self.turns = _patterns.guard_pairs(layout.dtype) if front == back == GUARD else None
@@ -87,10 +90,10 @@ class Plan:
         return max(GUARD, row + -row % ALIGNMENT)
 
     def guards(self, serial: int) -> Guards:
+        if turns := self.turns:
+            return turns[serial % len(turns)]
         if self.checks == OFF:
             return NO_GUARDS
-        if self.turns:
-            return self.turns[serial % len(self.turns)]
         return _patterns.cut_guards(self.layout.dtype, serial, self.front, self.back)
 
     def gaps(self, serial: int) -> tuple[Span, ...]:
@@ -117,6 +120,19 @@ class Plan:
 
 
 plan_for = functools.lru_cache(1024)(Plan)
+_dense_plans: dict[tuple[Integers, int, str, str], tuple[Plan, np.dtype]] = {}
+
+
+def dense_plan(shape: Integers, dtype: np.dtype, order: str) -> Plan:
+    """The plan of an ordinary new array: `dense` and `plan_for`, in one look-up."""
+    key = shape, id(dtype), order, _settings.policy.checks
+    if entry := _dense_plans.get(key):
+        return entry[0]
+    plan = plan_for(dense(shape, dtype, order), key[-1], Alignment.USUAL)
+    if len(_dense_plans) > 1024:
+        _dense_plans.clear()
+    _dense_plans[key] = plan, dtype  # which pins its id
+    return plan
 
 
 def rows_of(layout: Layout) -> tuple[int, int, int]:

@@ -10,7 +10,7 @@ from devarray._cuda.streams import StreamLike, StreamRef
 from devarray._layout import BYTE, dense
 from devarray._memory.block import Holder
 from devarray._memory.heaps import heaps
-from devarray._memory.plan import Alignment
+from devarray._memory.plan import Alignment, plan_for
 from devarray._patterns import UNTYPED_POISON
 
 # By address. A resource refers neither to these nor to a heap, because the leak check excuses
@@ -39,10 +39,11 @@ class CheckedMemoryResource(MemoryResource):  # type: ignore[misc]
         """A Buffer of `size` bytes, which hold NaN as any float of 16 bits or more."""
         if (size := operator.index(size)) < 0:
             raise ValueError(f"size is {size}; pass 0 or more")
-        own, holder, layout = self._stream, Holder(), dense((size,), BYTE, "C")
-        values = None if _settings.policy.checks == _settings.OFF else UNTYPED_POISON
+        own, holder = self._stream, Holder()
+        plan = plan_for(dense((size,), BYTE, "C"), _settings.policy.checks, Alignment.FULL)
+        values = None if plan.checks == _settings.OFF else UNTYPED_POISON
         heap = heaps[own.gpu]
-        block = heap.allocate(holder, own, layout, values, None, False, Alignment.FULL)
+        block = heap.allocate(holder, own, plan, values, None)
         heap.expose(block)
         if size:
             holder.block = block

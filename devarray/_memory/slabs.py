@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 
+from cuda.core import MemoryResource
+
 from devarray._cuda.sources import ALIGNMENT, Recycler
+from devarray._cuda.staging import Outbox
 from devarray._memory.placements import Placed, Placement
-from devarray._memory.plan import Plan
 
 # Small, because one live array keeps its whole slab.
 SLAB = 512 << 10
+
+Hole = tuple[int, int]  # start, end
 
 
 class Slab:
@@ -17,55 +21,44 @@ class Slab:
         self.base = base
         self.taken: dict[int, int] = {}  # the size of each block, by its start
 
-    def holes(self) -> list[tuple[int, int]]:
-        """(start, size) of each free run, highest first."""
+    def holes(self) -> list[Hole]:
+        """The free runs, highest first."""
         holes, end = [], self.base + SLAB
         for start, size in [*sorted(self.taken.items(), reverse=True), (self.base, 0)]:
             if start + size < end:
-                holes.append((start + size, end - start - size))
+                holes.append((start + size, end))
             end = start
         return holes
 
 
 class Slabs(Placement):
-    """Hands out consecutive blocks from one free run, then looks for another.
-
-    The heap's lock guards it.
-    """
+    """Hands out the holes of one slab, then looks for another. The heap's lock guards it."""
 
     def __init__(self, source: Recycler) -> None:
         self.source, self.resource = source, source.resource
-        self.room = 0  # in the current run
-        self._next = 0
-        self._slab = Slab(0)
-        self._holes: list[tuple[int, int]] = []  # the rest of those in that slab
+        self.slab = Slab(0)
+        self.holes: list[Hole] = []  # in that slab, the next one last
         self._slabs: dict[int, Slab] = {}
         self._with_holes: dict[Slab, None] = {}
 
-    def place(self, plan: Plan) -> tuple[Slab, int]:
-        """Call `find_room` first, if `room` is too little."""
-        slab, start, size = self._slab, self._next, plan.size
-        slab.taken[start] = size
-        self._next = start + size
-        self.room -= size
-        return slab, start
-
-    def find_room(self, size: int) -> None:
-        while size > self.room:
-            if self._holes:
-                self._next, self.room = self._holes.pop()
-                continue
+    def take_hole(self, size: int) -> Hole:
+        """One of `size` bytes or more. Enter each block that is carved from it in `slab.taken`."""
+        while True:
+            while self.holes:
+                start, end = hole = self.holes.pop()
+                if start + size <= end:
+                    return hole
             self._leave_slab()
             if self._with_holes:
-                self._slab = self._with_holes.popitem()[0]
+                self.slab = self._with_holes.popitem()[0]
             else:
                 base = self.source.take(SLAB)
                 self.source.notes.pop(base, None)
-                self._slab = self._slabs[base] = Slab(base)
-            self._holes = self._slab.holes()
+                self.slab = self._slabs[base] = Slab(base)
+            self.holes = self.slab.holes()
 
     def _leave_slab(self) -> None:
-        slab, self._slab, self.room, self._holes = self._slab, Slab(0), 0, []
+        slab, self.slab, self.holes = self.slab, Slab(0), []
         if slab.base and not slab.taken:
             self._give_back(slab)
 
@@ -73,7 +66,7 @@ class Slabs(Placement):
         for block in blocks:
             del block.home.taken[block.start]
         for slab in {block.home for block in blocks}:
-            if slab.taken or slab is self._slab:
+            if slab.taken or slab is self.slab:
                 self._with_holes[slab] = None
             else:
                 self._give_back(slab)
@@ -84,7 +77,7 @@ class Slabs(Placement):
         self.source.give(slab.base, SLAB)
 
     def trim(self) -> None:
-        if not self._slab.taken:
+        if not self.slab.taken:
             self._leave_slab()
 
     def start_of(self, address: int, base: int) -> int | None:
@@ -93,3 +86,37 @@ class Slabs(Placement):
             nearby = range(address - address % ALIGNMENT, base - 1, -ALIGNMENT)
             return next(filter(slab.taken.__contains__, nearby), None)
         return None
+
+
+class Carver:
+    """Keeps the outbox aimed at a hole in `slabs.slab`. The heap's lock guards it."""
+
+    def __init__(self, outbox: Outbox, usual: Slabs, plain: Slabs) -> None:
+        self._outbox, self._usual, self._plain = outbox, usual, plain
+        self.slabs = usual
+        self.resource: MemoryResource | None = None  # the one that asks for those slabs
+
+    def make_room(self, resource: MemoryResource | None, size: int) -> None:
+        """For a block of this size. Needs the device current."""
+        outbox = self._outbox
+        if resource is not self.resource or outbox.next + size > outbox.end:
+            self._let_go()
+            self.slabs, self.resource = self._usual if resource is None else self._plain, resource
+            outbox.aim(*self.slabs.take_hole(size))
+        if outbox.next + size > outbox.limit:
+            outbox.flush()
+            outbox.rewind()
+
+    def _let_go(self) -> None:
+        rest = self._outbox.next, self._outbox.end
+        self._outbox.aim(0, 0)
+        self.slabs.holes.append(rest)
+
+    def trim(self) -> None:
+        """Give back the current slabs, if they are empty."""
+        self._let_go()
+        self._usual.trim()
+        self._plain.trim()
+
+    def start_of(self, address: int, base: int) -> int | None:
+        return self._usual.start_of(address, base) or self._plain.start_of(address, base)

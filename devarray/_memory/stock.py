@@ -12,7 +12,7 @@ from devarray._errors import CudaError, LayoutError
 from devarray._memory.far_apart import FarApart
 from devarray._memory.placements import Alone, AtEdge, Placement, Recycled
 from devarray._memory.plan import Plan, plan_for
-from devarray._memory.slabs import Slabs
+from devarray._memory.slabs import Carver, Slabs
 from devarray._settings import OFF, ON
 
 _MOST_STRICT_ARRAYS = 1024
@@ -31,7 +31,7 @@ class Stock:
         backings = self._pool or sources.Plain(), sources.Plain()
         # Each pair is for ordinary arrays, and for those that ask for plain memory.
         self._recyclers = usual, plain = [sources.Recycler(backing) for backing in backings]
-        self.slabs, self.plain_slabs = Slabs(usual), Slabs(plain)
+        self.carver = Carver(gpu.outbox, Slabs(usual), Slabs(plain))
         self._recycled = Recycled(usual), Recycled(plain)
         self._exact = [Alone(backing) for backing in backings]  # a sanitizer must see each free
         self._pages = Pages(gpu)
@@ -80,8 +80,7 @@ class Stock:
     def start_of(self, address: int, base: int) -> int:
         """Where our block around `address` would start, given the driver's allocation there."""
         return (
-            self.slabs.start_of(address, base)
-            or self.plain_slabs.start_of(address, base)
+            self.carver.start_of(address, base)
             or self._at_edge[0].starts.get(base)
             or self._at_edge[1].starts.get(base)
             or self._far_apart.starts.get(base)
@@ -96,11 +95,6 @@ class Stock:
         """It may wait for the device."""
         for recycler in self._recyclers:
             recycler.trim(keep // 2 if all(r.spare_bytes for r in self._recyclers) else keep)
-
-    def trim_slabs(self) -> None:
-        """Needs the heap's lock."""
-        self.slabs.trim()
-        self.plain_slabs.trim()
 
     def trim(self, keep: int) -> None:
         """Give the driver what no block uses, down to `keep` bytes of each kind. It may wait."""
