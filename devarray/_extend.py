@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -30,11 +30,12 @@ from devarray._layout import parse_shape
 from devarray._memory.block import Holder
 from devarray._memory.heaps import heaps, in_use
 from devarray._memory.placements import Loan
+from devarray._memory.plan import dense_plan
 
 __all__ = [
     "PLAIN_MEMORY", "Allocation", "CudaError", "Shape", "StreamLike", "activate", "address_of",
-    "allocation_of", "as_device_array", "came_from_empty", "copy_of", "current_ordinal",
-    "describe_unwritten", "holds_poison", "in_context", "live_sizes", "new_event", "new_stream",
+    "allocation_of", "as_device_array", "came_from_empty", "current_ordinal", "describe_unwritten",
+    "holds_poison", "in_context", "live_sizes", "new_array", "new_event", "new_stream",
     "ok", "ordinal_of", "parse_shape", "plainly_equal", "poison_report", "read_elements",
     "relayout", "release_holds", "release_memory", "require_devices", "skeleton", "stream_for",
     "stream_handle", "view", "wait", "wrap_pointer", "write", "write_elements",
@@ -115,11 +116,24 @@ def allocation_of(a: DeviceArray) -> Allocation:
 # Moving
 
 
-def copy_of(
-    a: Array, order: str, stream: StreamLike | None, memory_resource: MemoryResource | None
+def new_array(
+    cls: type[Array],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    order: str,
+    contents: np.ndarray | DeviceArray | bytes | None,
+    stream: StreamLike | None,
+    resource: MemoryResource | None,
 ) -> Array:
-    """A copy in order 'C' or 'F' on the current device, which must be that of `a`."""
-    return a._copy(order, stream_for(stream), memory_resource)
+    """What the constructors make, from arguments that are already parsed and agree.
+
+    `contents` is a host array, a `cls` on the current device, one element, or None for poison.
+    """
+    ref = stream_for(stream)
+    if isinstance(contents, DeviceArray):
+        return cast(Array, contents._copy(order, ref, resource))
+    array, plan = object.__new__(cls), dense_plan(shape, dtype, order)
+    return array._bind(heaps[ref.gpu].allocate(array, ref, plan, contents, resource))
 
 
 def write(a: DeviceArray, source: np.ndarray | DeviceArray) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import pickle
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -34,6 +35,38 @@ def test_a_readonly_array_stays_so():
     ):
         with pytest.raises(ValueError, match="read-only"):
             write()
+
+
+@pytest.mark.parametrize("size", [4, 1 << 20])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda size: cp.empty(size, "u1"),
+        lambda size: cp.ndarray(size, "u1"),
+        lambda size: cp.full(size, 1, "u1"),
+        lambda size: cp.asarray(np.ones(size, "u1")),
+        lambda size: cp.array(np.ones(size, "u1")),
+        lambda size: cp.zeros(size, "u1").copy(),
+    ],
+)
+def test_a_report_names_the_line_that_made_the_array(make, size, cuda_stream):
+    array = make(size)
+    memset(array.data.ptr + size, 0, 1, cuda_stream)
+    line = make.__code__.co_firstlineno
+    with pytest.raises(MemoryCheckError, match=f"allocated at .*test_cupy_extras.py:{line}:"):
+        array.get()
+
+
+def test_an_array_keeps_the_stream_that_it_was_made_on_valid():
+    with cp.cuda.Stream(non_blocking=True) as stream:
+        array, handle = cp.ones(3), stream.ptr
+        array.stream.close()
+        assert int(cp.ones(3).stream.handle) == handle
+    dropped = weakref.ref(stream)
+    del stream
+    assert dropped() is None
+    assert array.stream.is_nonblocking
+    assert array.get(stream=array.stream).tolist() == [1, 1, 1]
 
 
 def test_memory_checks_apply(cuda_stream):

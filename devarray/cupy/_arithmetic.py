@@ -28,15 +28,15 @@ def supported(spelling: DTypeLike | None) -> np.dtype:
     )
 
 
+@np.errstate(all="ignore")
 def cast(value: ArrayLike, dtype: np.dtype) -> np.ndarray:
     """Convert as a kernel does. PTX's `cvt` saturates a float at 32 or 64 bits; the rest wraps."""
     host = np.asarray(value)
-    with np.errstate(all="ignore"):
-        if dtype.kind not in "iu" or not (host.dtype.kind in "fc" or _is_half(host)):
-            return np.asarray(value, dtype)
-        register = np.iinfo(f"{dtype.kind}{max(dtype.itemsize, 4)}")
-        wide = host.astype(np.float64)
-        result = wide.astype(register.dtype)
+    if dtype.kind not in "iu" or not (host.dtype.kind in "fc" or _is_half(host)):
+        return np.asarray(value, dtype)
+    register = np.iinfo(f"{dtype.kind}{max(dtype.itemsize, 4)}")
+    wide = host.astype(np.float64)
+    result = wide.astype(register.dtype)
     result[wide >= register.max], result[wide <= register.min] = register.max, register.min
     top_bit = register.min or register.max // 2 + 1
     result[wide != wide] = top_bit if 8 in (host.real.itemsize, dtype.itemsize) else 0

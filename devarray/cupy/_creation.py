@@ -8,25 +8,21 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from devarray import DeviceArray
-from devarray._extend import PLAIN_MEMORY, Shape, StreamLike, parse_shape
+from devarray._extend import Shape, StreamLike, parse_shape
 from devarray.cupy import _host
 from devarray.cupy._arithmetic import NUMBERS, cast, supported
 from devarray.cupy._ndarray import array, ndarray, shaped_like
-from devarray.cupy._placement import create, nothing_is_chosen, on_device, order_of, upload
+from devarray.cupy._placement import create, on_device, order_of
 
 
 def empty(shape: Shape, dtype: DTypeLike | None = float, order: str | None = "C") -> ndarray:
     """An array that holds poison until something writes to it."""
-    if order == "C" and nothing_is_chosen():
-        return ndarray.empty(shape, supported(dtype), memory_resource=PLAIN_MEMORY)
-    return create(ndarray.empty, shape, supported(dtype), order=order_of(order))
+    return create(ndarray, parse_shape(shape), supported(dtype), order_of(order), None)
 
 
 def zeros(shape: Shape, dtype: DTypeLike | None = float, order: str | None = "C") -> ndarray:
     """An array of zeros."""
-    if order == "C" and nothing_is_chosen():
-        return ndarray.zeros(shape, supported(dtype), memory_resource=PLAIN_MEMORY)
-    return create(ndarray.zeros, shape, supported(dtype), order=order_of(order))
+    return create(ndarray, parse_shape(shape), supported(dtype), order_of(order), b"\0")
 
 
 def ones(shape: Shape, dtype: DTypeLike | None = float, order: str | None = "C") -> ndarray:
@@ -38,11 +34,11 @@ def full(
     shape: Shape, fill_value: Any, dtype: DTypeLike | None = None, order: str | None = "C"
 ) -> ndarray:
     """An array of `fill_value`, which is cast and broadcast."""
-    value = _host.download(fill_value)
+    shape, value = parse_shape(shape), _host.download(fill_value)
     value = np.asarray(value) if dtype is None else cast(value, np.dtype(dtype))
     if value.ndim:
-        return array(np.broadcast_to(value, parse_shape(shape)), order=order_of(order))
-    return create(ndarray.full, shape, value, supported(value.dtype), order=order_of(order))
+        return array(np.broadcast_to(value, shape), order=order_of(order))
+    return create(ndarray, shape, supported(value.dtype), order_of(order), value.tobytes())
 
 
 def _like(
@@ -94,10 +90,8 @@ def asarray(
     blocking: bool = False,
 ) -> ndarray:
     """`a` on the current device, copied only if it has to be."""
-    if type(a) is np.ndarray and dtype is None and order is None and copy is None:
-        if a.dtype in NUMBERS and nothing_is_chosen():
-            return ndarray.from_numpy(a, memory_resource=PLAIN_MEMORY)
-        return upload(ndarray, a)
+    if type(a) is np.ndarray and dtype is order is None and copy is None and a.dtype in NUMBERS:
+        return create(ndarray, a.shape, a.dtype, "F" if a.flags.fnc else "C", a)
     return array(a, dtype, copy, order)
 
 

@@ -25,6 +25,7 @@ _COMPARING = {"allclose", "array_equal", "array_equiv", "equal", "isclose", "not
 # Kernels on one stream run in turn, so no write may fall between another's download and upload.
 WRITING = threading.RLock()
 _SCALARS = (int, float, complex, np.generic)
+ON_HOST = (*_SCALARS, np.ndarray, str, type, type(None))
 
 
 class Mirrors:
@@ -35,7 +36,7 @@ class Mirrors:
 
     def download(self, value: Any) -> Any:
         __tracebackhide__ = True
-        if value is None or isinstance(value, (*_SCALARS, np.ndarray, str, type)):
+        if isinstance(value, ON_HOST):
             return value
         if type(value) in (list, tuple):
             return type(value)(map(self.download, value))
@@ -71,7 +72,7 @@ class Mirrors:
 def download(value: Any) -> Any:
     """`value`, with host copies in place of the device arrays in it."""
     __tracebackhide__ = True
-    return Mirrors().download(value)
+    return value if isinstance(value, ON_HOST) else Mirrors().download(value)
 
 
 def _same_view(array: DeviceArray, host: np.ndarray, part: Any) -> DeviceArray | None:

@@ -9,6 +9,7 @@ from devarray.cupy import _arithmetic, _host, _placement, _selection
 from devarray.cupy._placement import Array
 
 _BASIC = (int, slice, type(None), type(...), str, np.integer)
+_quiet_asarray = np.errstate(all="ignore")(np.asarray)
 
 
 def _gives_view(key: object) -> bool:
@@ -46,17 +47,17 @@ def assign(target: DeviceArray, value: object) -> None:
         _extend.write(target, source)
 
 
-def host_values(value: object, dtype: np.dtype | None, order: Any = None) -> np.ndarray:
+def host_values(value: Any, dtype: np.dtype | None, order: Any = None) -> np.ndarray:
     """`value` on the host. Device data is cast as a kernel does it, and the rest as NumPy does."""
     __tracebackhide__ = True
-    mirrors = _host.Mirrors()
-    host = mirrors.download(value)
-    if mirrors.pairs and dtype is not None:
-        if dtype.kind != "b":
-            _host.require_written([host])
-        host = _arithmetic.cast(host, dtype)
-    with np.errstate(all="ignore"):
-        return np.asarray(host, dtype, order)
+    if not isinstance(value, _host.ON_HOST):
+        mirrors = _host.Mirrors()
+        value = mirrors.download(value)
+        if mirrors.pairs and dtype is not None:
+            if dtype.kind != "b":
+                _host.require_written([value])
+            value = _arithmetic.cast(value, dtype)
+    return _quiet_asarray(value, dtype, order)
 
 
 def take(a: Array, indices: Any, axis: int | None, out: Array | None, mode: str) -> Array:

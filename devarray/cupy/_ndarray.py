@@ -39,11 +39,11 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         strides: Sequence[int] | None = None,
         order: str | None = "C",
     ) -> Self:
+        shape, dtype = _extend.parse_shape(shape), np.dtype(dtype)
         if memptr is None:
             if strides is not None:
                 raise ValueError("strides need a memptr; allocate one with cp.cuda.alloc()")
-            return create(cls.empty, shape, supported(dtype), order=order_of(order))
-        shape, dtype = _extend.parse_shape(shape), np.dtype(dtype)
+            return create(cls, shape, supported(dtype), order_of(order), None)
         if strides is None and order_of(order) == "F":
             strides = [dtype.itemsize * math.prod(shape[:axis]) for axis in range(len(shape))]
         steps = None if strides is None else _extend.parse_shape(strides)
@@ -222,7 +222,7 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
 
     def _part(self, name: str) -> Any:
         if self.dtype.kind != "c":
-            return self if name == "real" else create(ndarray.zeros, self.shape, self.dtype)
+            return self if name == "real" else create(ndarray, self.shape, self.dtype, "C", b"\0")
         dtype = np.finfo(self.dtype).dtype
         return _extend.view(self, _extend.skeleton(self), dtype, dtype.itemsize * (name == "imag"))
 
@@ -334,7 +334,7 @@ def _converted(a: ndarray, dtype: np.dtype, order: str) -> ndarray:
     __tracebackhide__ = True
     dense = _dense_order(a, order)
     if dense and dtype == a.dtype and _extend.ordinal_of(a) == _extend.current_ordinal():
-        return create(_extend.copy_of, a, dense)
+        return create(type(a), a.shape, dtype, dense, a)
     result = shaped_like(a, a.shape, order, functools.partial(ndarray, dtype=dtype))
     _indexing.assign(result, a)
     return result

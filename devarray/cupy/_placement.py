@@ -1,6 +1,5 @@
 """Put new arrays where CuPy would: on the current device and stream, by the current allocator."""
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,24 +9,21 @@ from devarray.cupy._arithmetic import NUMBERS, supported
 from devarray.cupy.cuda import memory, stream
 
 Array = TypeVar("Array", bound=DeviceArray)
+Values = np.ndarray | DeviceArray | bytes | None
 
 
-def nothing_is_chosen() -> bool:
-    """Whether create() would only pass PLAIN_MEMORY. Skipping it then saves 0.6 µs of 4.6."""
-    return stream.current() is None and memory.is_plain_and_unlimited()
-
-
-def create(make: Callable[..., Array], *args: Any, **options: Any) -> Array:
-    """Call a constructor that takes `stream=` and `memory_resource=`."""
+def create(cls: type[Array], shape: tuple, dtype: np.dtype, order: str, values: Values) -> Array:
+    """A new array with the values of another, or one element's bytes repeated, or else poison."""
     current = stream.current()
-    array = make(*args, **options, stream=current, memory_resource=memory.current_resource())
+    ref = current and (current.ref or current)
+    array = _extend.new_array(cls, shape, dtype, order, values, ref, memory.current_resource())
     if memory.default_pool.limits:
         memory.default_pool.admit(array)
     if current is not None and current.captured is not None:
         # CuPy's graph would write the first contents on each launch, and its pool keeps the memory.
         current.captured.append(array)
         if array.size and not _extend.came_from_empty(array):
-            first = make(*args, **options, stream=None, memory_resource=_extend.PLAIN_MEMORY)
+            first = _extend.new_array(cls, shape, dtype, order, values, None, _extend.PLAIN_MEMORY)
             current.captured.append(first)
             memory.pointer_to(array).copy_from_async(first.data_ptr(), array.nbytes, current)
     return array
@@ -37,7 +33,7 @@ def upload(cls: type[Array], host: np.ndarray, *, any_dtype: bool = False) -> Ar
     if host.dtype not in NUMBERS:
         native = host.dtype if host.dtype.isnative else host.dtype.newbyteorder("=")
         host = host.astype(native if any_dtype else supported(native), copy=False)
-    return create(cls.from_numpy, host)
+    return create(cls, host.shape, host.dtype, "F" if host.flags.fnc else "C", host)
 
 
 def on_device(cls: type[Array], value: object) -> Array | None:

@@ -45,12 +45,13 @@ def _fetch(value: object) -> tuple[object, bool]:
     __tracebackhide__ = True
     if isinstance(value, DeviceArray):
         return value.to_numpy(), _extend.came_from_empty(value)
-    return value if type(value) is np.ndarray else _host.download(value), False
+    return _host.download(value), False
 
 
-def _tolerances(rtol: Any = 1e-7, atol: Any = 0, *_: Any, err_msg: Any = "", **others: Any) -> Any:
+def _tolerances(rtol: Any = 1e-7, atol: Any = 0, *_: Any, **others: Any) -> tuple[float, float]:
     """Those of assert_allclose, if they are plain numbers that a float32 holds."""
-    plain = type(rtol) in (float, int) and type(atol) in (float, int) and not others
+    plain = type(rtol) in (float, int) and type(atol) in (float, int)
+    plain &= others.keys() <= {"equal_nan", "err_msg", "verbose"}
     return (rtol, atol) if plain and 0 <= rtol < 1e38 and 0 <= atol < 1e38 else (0, 0)
 
 

@@ -306,11 +306,6 @@ def alloc(size: int) -> MemoryPointer:
     return get_allocator()(size)
 
 
-def is_plain_and_unlimited() -> bool:
-    """Whether this thread's new arrays come from the default pool, and that has no limit."""
-    return (_choice.allocator or _allocator) is _default_allocator and not default_pool.limits
-
-
 def current_resource() -> MemoryResource | None:
     """The current allocator, as `memory_resource=`."""
     allocator = _choice.allocator or _allocator

@@ -30,16 +30,16 @@ _current = _Current()
 
 def current(ordinal: int | None = None) -> "Stream | None":
     """This thread's stream for a device; None for the legacy default one."""
-    if not _current.streams:
+    if not (streams := _current.streams):
         return _default
-    return _current.streams.get(current_ordinal() if ordinal is None else ordinal, _default)
+    return streams.get(current_ordinal() if ordinal is None else ordinal, _default)
 
 
 def ordering_handle(array: DeviceArray) -> int:
     """The stream that exports name. CuPy's arrays belong to none, so it is the current one."""
-    if not _current.streams:
-        return _DEFAULT_HANDLE
-    return get_current_stream(_extend.ordinal_of(array)).ptr or _DEFAULT_HANDLE
+    streams = _current.streams
+    chosen = streams.get(_extend.ordinal_of(array)) if streams else None
+    return (chosen and chosen.ptr) or _DEFAULT_HANDLE
 
 
 def get_current_stream(device_id: int = -1) -> "Stream":
@@ -76,6 +76,7 @@ class Stream:
     null: ClassVar["Stream"]
     ptds: ClassVar["Stream"]
     captured: list[object] | None = None  # during a capture, what its graph must keep alive
+    ref: StreamLike | None = None  # for a stream of our own, what arrays take with no look-up
 
     def __init__(
         self,
@@ -93,6 +94,7 @@ class Stream:
                 priority = max(highest, min(priority, lowest))
             self._owner = made = _extend.new_stream(nonblocking=non_blocking, priority=priority)
             self.ptr, self.device_id = stream_handle(made), current_ordinal()
+            self.ref = _extend.stream_for(Stream.from_external(made))  # not self: no cycle
 
     @classmethod
     def from_external(cls, obj: StreamLike) -> "Stream":
