@@ -261,6 +261,20 @@ def test_a_failed_tests_arrays_leave_room_for_other_libraries(run_pytest, monkey
     run_pytest(source).assert_outcomes(passed=3, failed=1, skipped=1, xfailed=1)
 
 
+@pytest.mark.simulated
+def test_a_closed_array_leaves_room_for_other_libraries(run_pytest, monkeypatch):
+    monkeypatch.delenv("DEVARRAY_SIMULATE")
+    source = """
+        simulator.install(memory=64 << 20)
+
+        def test_closes(cuda_device):
+            with DeviceArray.empty(40 << 20, "u1") as array:
+                array.data_ptr()
+        def test_other_library(cuda_device): ok(cu.cuMemFree(ok(cu.cuMemAlloc(48 << 20))))
+    """
+    run_pytest(source).assert_outcomes(passed=2)
+
+
 def test_a_fixtures_own_hooks_for_lost_errors_end_with_it(run_pytest):
     source = """
         import sys, threading
