@@ -50,12 +50,15 @@ def _heaps() -> "list[Heap]":
     return getattr(sys.modules.get("devarray._memory.heaps"), "in_use", [])
 
 
-def collect(*, everything: bool = False) -> MemoryCheckError | None:
+def collect(*, everything: bool = False, last: bool = False) -> MemoryCheckError | None:
     """Wait, check, release what is held back, and return the findings that nobody has had yet.
 
-    The listener is not told of them. A pending CUDA error raises CudaError.
+    The listener is not told of them. A pending CUDA error raises CudaError. A test's `last` check
+    also does `end_captures()`, if a capture is open.
     """
-    return sys.modules["devarray._memory.heaps"].collect(everything) if _heaps() else None
+    if not _heaps():
+        return None
+    return sys.modules["devarray._memory.heaps"].collect(everything, end_captures if last else None)
 
 
 def fatal_error() -> str | None:

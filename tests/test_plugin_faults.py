@@ -245,6 +245,23 @@ def test_a_failure_during_capture_costs_one_test(run_pytest):
         assert ("past the end of uint8[4]" in report) == ("overruns" in name)
 
 
+def test_a_passing_tests_capture_lasts_until_its_fixtures_are_gone(run_pytest):
+    source = f"""
+        @pytest.fixture
+        def capturing(cuda_stream):
+            stream = cuda_stream
+            {_BEGIN}
+            yield
+            ok(cu.cuGraphDestroy(ok(cu.cuStreamEndCapture(stream.handle))))
+        def test_fixture_ends_it(capturing): pass
+        def test_leaves_it_open(cuda_device):
+            stream = cu.CUstream(2)  # the per-thread default, which outlives the test
+            ok(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode(0)))
+        def test_innocent(cuda_device): ok(cu.cuCtxSynchronize())
+    """
+    run_pytest(FAULT + source).assert_outcomes(passed=3)
+
+
 def test_a_unittest_failure_during_capture_costs_one_test(run_pytest):
     source = f"""
         import unittest

@@ -147,8 +147,11 @@ def bound_device(gpu: Gpu) -> Iterator[Device]:
 
 def visible_handles() -> list[int]:
     """The default streams, and the open ones that devarray made or is capturing."""
-    alive = [known() for known in _visible.valuerefs()]
-    return [LEGACY, PER_THREAD, *[int(s.handle) for s in alive if s and not s.is_closed]]
+    handles = [LEGACY, PER_THREAD]
+    for known in _visible.valuerefs():
+        if (stream := known()) and not stream.is_closed:
+            handles.append(int(stream.handle))
+    return handles
 
 
 def callers_handles() -> list[int]:

@@ -61,11 +61,13 @@ def suspects(gpu: Gpu, blocks: Iterable[Block], content_limit: float) -> list[Bl
 
     Contents of more than `content_limit` bytes are taken on trust.
     """
-    guarded = sorted([block for block in blocks if block.guards is not NO_GUARDS], key=by_start)
-    small = [block for block in guarded if block.size <= WORTH_A_CALL]
+    small: list[Block] = []
+    large: list[Block] = []
+    for block in sorted(blocks, key=by_start):
+        if block.guards is not NO_GUARDS:
+            (small if block.size <= WORTH_A_CALL else large).append(block)
     found = _among_small(gpu, small) if small else []
-    if len(small) < len(guarded):
-        large = [block for block in guarded if block.size > WORTH_A_CALL]
+    if large:
         found += _among_large(gpu, large)
         found += [
             block
@@ -77,6 +79,15 @@ def suspects(gpu: Gpu, blocks: Iterable[Block], content_limit: float) -> list[Bl
 
 
 def _among_small(gpu: Gpu, blocks: list[Block]) -> list[Block]:
+    first, last = blocks[0], blocks[-1]
+    size = last.start + last.size - first.start
+    if first.home is last.home and size <= WORTH_A_CALL:  # as after most tests
+        buffer = gpu.staging.take(size)
+        try:
+            copies.copy_now(gpu, buffer.address, first.start, size)
+            return changed(blocks, buffer, -first.start)
+        finally:
+            gpu.staging.give(buffer)
     groups: list[list[Block]] = []
     for _, neighbours in itertools.groupby(blocks, _home):
         group = list(neighbours)

@@ -437,13 +437,24 @@ class Heap:
 
     # Checking
 
-    def check(self, *, everything: bool, new_round: bool) -> None:
-        """Drain, then inspect all exposed blocks, or those that this round could have reached."""
-        with self.gpu.scope() as previous:
-            if not (waited := self._try_to_drain(previous, end_captures=new_round)):
-                self.release_holds()
-                streams.synchronize_uncaptured()
-            self.inspector.inspect_exposed(everything, new_round and waited)
+    def check(
+        self, everything: bool, new_round: bool, end_captures: Callable[[], None] | None = None
+    ) -> None:
+        """Drain, then inspect all exposed blocks, or those that this round could have reached.
+
+        `end_captures` gets one chance to end a capture that is in the way.
+        """
+        with self.gpu.current() as previous:
+            waited = self._try_to_drain(previous, new_round)
+            if not waited and end_captures:
+                end_captures()
+                waited = self._try_to_drain(previous, new_round)
+            if waited:
+                return self.inspector.inspect_exposed(everything, new_round)
+        with self.gpu.scope():
+            self.release_holds()
+            streams.synchronize_uncaptured()
+            self.inspector.inspect_exposed(everything, False)
 
     def _try_to_drain(self, previous: int, end_captures: bool) -> bool:
         try:
@@ -451,7 +462,8 @@ class Heap:
         except CaptureError:  # on a stream that we could not see; the wait has invalidated it
             if not end_captures:
                 return False
-        streams.end_captures(streams.callers_handles())
+        with self.gpu.scope():
+            streams.end_captures(streams.callers_handles())
         return self._try_to_drain(previous, end_captures=False)
 
     def survivors(self, test: str) -> list[Block]:

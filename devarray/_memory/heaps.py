@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 from devarray._cuda.devices import Gpu
 from devarray._errors import CudaError, MemoryCheckError
@@ -28,10 +29,11 @@ class _Heaps(dict[Gpu, Heap]):
 heaps = _Heaps()
 
 
-def _findings(*, everything: bool, new_round: bool) -> list[str]:
+def _take_findings() -> list[str]:
+    reports = []
     for heap in in_use:
-        heap.check(everything=everything, new_round=new_round)
-    return [report for heap in in_use for report in heap.inspector.take_findings()]
+        reports += heap.inspector.take_findings()
+    return reports
 
 
 def check() -> None:
@@ -41,12 +43,16 @@ def check() -> None:
     that it can, and releases nothing.
     """
     __tracebackhide__ = True
-    raise_any(_findings(everything=True, new_round=False))
+    for heap in in_use:
+        heap.check(everything=True, new_round=False)
+    raise_any(_take_findings())
 
 
-def collect(everything: bool) -> MemoryCheckError | None:
+def collect(everything: bool, end_captures: Callable[[], None] | None) -> MemoryCheckError | None:
     """The check between tests."""
-    return error_for(_findings(everything=everything, new_round=True))
+    for heap in in_use:
+        heap.check(everything, new_round=True, end_captures=end_captures)
+    return error_for(_take_findings())
 
 
 def _report_at_exit(process: int) -> None:
@@ -56,7 +62,7 @@ def _report_at_exit(process: int) -> None:
         for heap in in_use:
             heap.release_holds(warn=False)
             heap.check(everything=True, new_round=False)
-    if error := error_for([report for heap in in_use for report in heap.inspector.take_findings()]):
+    if error := error_for(_take_findings()):
         print(f"devarray: damage that was never reported:\n{error}", file=sys.stderr)
 
 

@@ -55,6 +55,9 @@ class Inspector:
     @change
     def inspect_exposed(self, everything: bool, new_round: bool) -> None:
         """Inspect all exposed blocks, or those that this round could have reached."""
+        if new_round and not everything and self.watchlist.clear_if_all_released():
+            self.round += 1
+            return
         fresh, recent = self.watchlist.reachable()
         whole, older = (self.watchlist.everything(), []) if everything else (fresh, recent)
         for blocks, limit in ((whole, math.inf), (older, _OLDER_CONTENTS)):
@@ -100,8 +103,10 @@ class Inspector:
 
 
 def error_for(reports: list[str]) -> MemoryCheckError | None:
+    if not reports:
+        return None
     more = [f"... and {len(reports) - _MOST_SHOWN} more"] if len(reports) > _MOST_SHOWN else []
-    return MemoryCheckError("\n".join(reports[:_MOST_SHOWN] + more)) if reports else None
+    return MemoryCheckError("\n".join(reports[:_MOST_SHOWN] + more))
 
 
 def raise_any(reports: list[str]) -> None:

@@ -145,7 +145,7 @@ class Reclaimer:
             self._waits.synchronize_all(previous)
             return True
         while True:  # letting a producer go can drop further arrays
-            self.settle()
+            self.count_ended()
             blocks = self._take(quarantine.take_older if spare_latest else quarantine.take_all)
             if not self._release(blocks, previous):
                 break

@@ -22,6 +22,16 @@ class Watchlist:
         older = [block for recent in self._recent for block in recent if block not in fresh]
         return list(fresh), _unreleased(older)
 
+    def clear_if_all_released(self) -> bool:
+        """End a round in which no block is left to reach, as after most tests."""
+        if any(self._recent):
+            return False
+        for block in self.fresh:
+            if block.state is not RELEASED:
+                return False
+        self.fresh.clear()
+        return True
+
     def everything(self) -> list[Block]:
         fresh, recent = self.reachable()
         return list(dict.fromkeys(_unreleased(list(self._old)) + recent + fresh))

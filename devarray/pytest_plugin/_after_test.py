@@ -131,9 +131,10 @@ class AfterTest:
             fatal = _faults.in_current_context() if self.suite_uses_devarray else None
             return self._ruin(item, fatal) if fatal else None
         try:
-            if last or outcome is not None:  # a fixture may mean to end its own at teardown
+            if outcome is not None:
                 _end_captures(outcome)
-            return _runner.collect(everything=everything)
+            # Until the last check, a fixture may mean to end its own capture at teardown.
+            return _runner.collect(everything=everything, last=last)
         except Exception as error:
             if fatal := _runner.fatal_error():
                 return self._ruin(item, fatal)
@@ -205,11 +206,11 @@ def _has_no_teardown(fixture: pytest.FixtureDef) -> bool:
     return is_known and not inspect.isgeneratorfunction(fixture.func)
 
 
-def _end_captures(outcome: BaseException | None) -> None:
+def _end_captures(outcome: BaseException) -> None:
     """End the captures on known streams, and on those in the local variables of `outcome`."""
     _runner.end_captures()
     # Only when it is needed, because a variable may wrap a stream that has been destroyed.
-    if outcome is not None and _runner.has_open_capture():
+    if _runner.has_open_capture():
         from cuda.core import Stream
         from cuda.core.graph import GraphBuilder
 
