@@ -1,7 +1,9 @@
 """The bytes of poison and of guards, chosen for each dtype so that using them shows."""
 
 import functools
-from collections.abc import Callable
+import itertools
+import operator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -19,6 +21,9 @@ _GUARD_BYTES = np.array(
     [b for b in range(0xC1, 0xFE) if b not in bytes.fromhex("c3cccdd5dadddee4e5eaebeeeffa")],
     np.uint8,
 )
+_TURNS = len(_GUARD_BYTES) * 13
+# Arrays of all dtypes take turns, because some dtypes have the same guards.
+_turns = map(operator.mod, itertools.count(), itertools.repeat(_TURNS))
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -110,26 +115,30 @@ def _guard_run(dtype: np.dtype) -> tuple[bytes, int, int]:
     if not 0 < dtype.itemsize <= 1024:
         return _guard_run(np.dtype(np.float32))
     size, base = dtype.itemsize, len(_GUARD_BYTES)
-    index = np.arange(base * 13 if size > 1 else base)[:, None]
+    index = np.arange(_TURNS if size > 1 else base)[:, None]
     rows = _GUARD_BYTES[(index + np.arange(size) * (7 + index // base)) % base]
     _each_number(rows, dtype, _mark_guard)
     return rows.tobytes() * (3 + WIDEST_GUARD // rows.size), rows.size, 2 * size
 
 
-def cut_guards(dtype: np.dtype, serial: int, front: int, back: int) -> tuple[bytes, bytes]:
-    """Guards of these sizes for the array with this serial number."""
+def _cut_guards(dtype: np.dtype, front: int, back: int, turn: int) -> tuple[bytes, bytes]:
     run, period, step = _guard_run(dtype)
-    cut = serial * step
+    cut = turn * step
     return tile(run, (cut - front) % period, front), tile(run, cut % period, back)
 
 
-def guard_cycle(dtype: np.dtype, serial: int) -> bytes:
-    """A pattern for that array's gaps."""
-    return cut_guards(dtype, serial, 0, _guard_run(dtype)[1])[1]
-
-
 @functools.lru_cache(64)
-def guard_pairs(dtype: np.dtype) -> list[tuple[bytes, bytes]]:
-    """All the guards of the usual size."""
-    _, period, step = _guard_run(dtype)
-    return [cut_guards(dtype, serial, GUARD, GUARD) for serial in range(2 * period // step)]
+def _usual_guards(dtype: np.dtype) -> list[tuple[bytes, bytes]]:
+    return [_cut_guards(dtype, GUARD, GUARD, turn) for turn in range(_TURNS)]
+
+
+def guards(dtype: np.dtype, front: int, back: int) -> Iterator[tuple[bytes, bytes]]:
+    """Guards of these sizes, for one array after another."""
+    if front == back == GUARD:  # wide ones would be too many to keep
+        return map(_usual_guards(dtype).__getitem__, _turns)
+    return map(functools.partial(_cut_guards, dtype, front, back), _turns)
+
+
+def guard_cycle(dtype: np.dtype) -> bytes:
+    """A pattern for the gaps of the next array."""
+    return next(guards(dtype, 0, _guard_run(dtype)[1]))[1]

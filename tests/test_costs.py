@@ -111,3 +111,37 @@ def test_live_arrays_do_not_slow_the_next_test(cuda_stream):
     with simulator.trace() as trace:
         typical_test(np.ones(1024, "f4"), cuda_stream)
     assert trace.copied < 20_000
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("make", "size"), [("upload", 300_001), ("copy", 100), ("copy", 300_002)])
+def test_a_new_array_that_was_waited_for_is_exported_with_no_second_wait(make, size):
+    host = sample(size, "u1")
+    array = DeviceArray.from_numpy(host)
+    array = array.copy() if make == "copy" else array
+    with simulator.trace() as trace:
+        array.data_ptr()
+    assert not trace.calls
+    same(array.to_numpy(), host)
+
+
+@pytest.mark.simulated
+def test_an_element_of_a_large_array_comes_with_the_guards_in_one_wait():
+    array = DeviceArray.from_numpy(np.arange(1 << 20))
+    devarray.check()
+    with simulator.trace() as trace:
+        assert array[500_000].to_numpy() == 500_000
+    assert sum("StreamSynchronize" in call for call in trace.calls) == 1
+    assert trace.copied < 1000
+
+
+@pytest.mark.simulated
+def test_exports_to_another_stream_reuse_their_event(cuda_stream):
+    array = DeviceArray.zeros(4, "u1", stream=cuda_stream)
+    array.__dlpack__()
+    with simulator.trace() as trace:
+        array.__dlpack__()
+    assert [call for call in trace.calls if "Event" in call] == [
+        "cuEventRecord",
+        "cuStreamWaitEvent",
+    ]

@@ -512,6 +512,44 @@ def test_a_finalizer_may_use_devarray_at_any_point(operation):
     assert count > 20
 
 
+WAITS = {
+    "export": lambda count: exposed(10),
+    "upload": lambda count: DeviceArray.from_numpy(np.ones(200_000 + count, "u1")),
+    "copy": lambda count: DeviceArray.zeros(10, "u1").copy(),
+}
+
+
+@SIZES
+@pytest.mark.parametrize("operation", WAITS)
+def test_an_array_made_at_any_point_of_a_wait_is_ready_when_exported(operation, size, cuda_stream):
+    made = []
+
+    def finalizer():
+        made.append(DeviceArray.full(size, len(made) % 251, "u1"))
+
+    while at_call_boundary(len(made) + 1, finalizer, lambda: WAITS[operation](len(made))):
+        count = len(made)
+        assert peek(made[-1].data_ptr(), size, cuda_stream) == bytes([(count - 1) % 251]) * size
+        made[-1] = None
+    assert len(made) > 20
+
+
+@SIZES
+def test_an_array_made_just_as_a_wait_ends_is_ready_when_exported(size, cuda_stream, monkeypatch):
+    made, synchronize = [], cu.cuStreamSynchronize
+
+    def wait_then_make(stream):
+        result = synchronize(stream)
+        monkeypatch.undo()
+        made.append(DeviceArray.full(size, 77, "u1"))
+        return result
+
+    array = DeviceArray.zeros(10, "u1")
+    monkeypatch.setattr(cu, "cuStreamSynchronize", wait_then_make)
+    array.data_ptr()
+    assert peek(made[0].data_ptr(), size, cuda_stream) == bytes([77]) * size
+
+
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="it collects only at call boundaries")
 @SIZES
 def test_a_finalizer_may_read_wherever_a_new_array_builds_a_container(size, cuda_stream):

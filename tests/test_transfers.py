@@ -9,13 +9,15 @@ from check_support import ALL_DTYPES, checks
 from cuda.bindings import driver as cu
 from support import ok, peek, same, sample
 
+import devarray.cupy as cp
 from devarray import DeviceArray, simulator
 from devarray.testing import hold
 
 pytestmark = pytest.mark.filterwarnings("error::devarray.testing.HoldTimeoutWarning")
 
 KIB, MIB = 1 << 10, 1 << 20
-CHANGES = [16 * KIB, 32 * KIB, 64 * KIB, 128 * KIB, 512 * KIB, 2 * MIB - 512, 2 * MIB, 12 * MIB]
+CHANGES = [16 * KIB, 64 * KIB, 128 * KIB, 132 * KIB - 512, 132 * KIB, 512 * KIB]
+CHANGES += [2 * MIB - 512, 2 * MIB, 12 * MIB]
 # Sizes that the driver copies straight from or to the caller's memory.
 DIRECT = pytest.mark.parametrize("size", [200 * KIB, 3 * MIB, 12 * MIB - 1])
 
@@ -196,3 +198,26 @@ def test_random_views_agree_with_numpy_and_touch_no_other_byte(axes, size, cases
         view[...] = DeviceArray.from_numpy(values) if case % 3 == 0 else values
         expected[...] = values
         assert peek(array.data_ptr(), array.nbytes, cuda_stream) == memory.tobytes()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_many_new_arrays_of_every_kind_arrive_whole(seed, cuda_stream):
+    """They share one buffer, through changes of slab and of memory, and large arrays' guards."""
+    rng, arrays = np.random.default_rng(seed), []
+    for step in range(400):
+        host = noise(int(rng.choice([1, 700, 9000, 60_000, 120_000, 140_000])), step)
+        rows = host[: host.size // 2 * 2].reshape(2, -1) if rng.random() < 0.3 else host
+        if rng.random() < 0.5:
+            arrays.append((cp.asarray(rows), rows))
+        elif rng.random() < 0.5:
+            arrays.append((DeviceArray.from_numpy(rows), rows))
+        else:
+            filled = np.full_like(rows, step % 256)
+            arrays.append((DeviceArray.full(rows.shape, step % 256, "u1"), filled))
+        if rng.random() < 0.5:
+            arrays.pop(rng.integers(len(arrays)))
+        if arrays and rng.random() < 0.05:
+            array, values = arrays[-1]
+            assert peek(array.data_ptr(), array.nbytes, cuda_stream) == values.tobytes()
+    for array, values in arrays:
+        same(array.to_numpy(), values)

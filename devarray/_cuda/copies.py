@@ -21,6 +21,7 @@ from devarray._patterns import tile
 _DIRECT_UPLOAD, _DIRECT_DOWNLOAD = 64 << 10, LARGE_BUFFER
 # A driver call and its Python take as long as moving this many bytes.
 WORTH_A_CALL = 132 << 10
+SMALL_COPY = 16 << 10  # up to this size, a bytes object is the quickest way to a staging buffer
 _SEED = 64 << 10
 _MEMSETS = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
 
@@ -113,9 +114,12 @@ def upload(gpu: Gpu, address: int, layout: Layout, host: np.ndarray, held: bool 
     elif _DIRECT_UPLOAD < size < pieces.WORTH_THREADS and not held and _lie_alike(layout, host):
         copy_now(gpu, address, address_of(host), size)
     elif size <= LARGE_BUFFER:
-        buffer = gpu.staging.take(size)
+        buffer, host = gpu.staging.take(size), opaque(host) if layout.is_record else host
         try:
-            layout.over(buffer.view)[...] = opaque(host) if layout.is_record else host
+            if size <= SMALL_COPY:
+                buffer.view[:size] = host.tobytes(layout.order)
+            else:
+                layout.over(buffer.view)[...] = host
             copy_now(gpu, address, buffer.address, size)
         finally:
             gpu.staging.give(buffer)
@@ -146,9 +150,8 @@ def download(gpu: Gpu, address: int, layout: Layout, host: np.ndarray, held: boo
 
 def fill(gpu: Gpu, address: int, size: int, pattern: bytes) -> None:
     """Queue the repetition of `pattern` over contiguous bytes, and do not wait."""
-    unit, seed, seed_address = _prepared(pattern)
+    unit, word, seed, seed_address = _prepared(pattern)
     if unit and not (address | size) % unit:
-        word = int.from_bytes(pattern[:unit], "little")
         ok(_MEMSETS[unit](address, word, size // unit, gpu.stream))
         return
     done = min(size, len(seed))
@@ -160,12 +163,13 @@ def fill(gpu: Gpu, address: int, size: int, pattern: bytes) -> None:
 
 
 @functools.lru_cache(32)
-def _prepared(pattern: bytes) -> tuple[int, np.ndarray, int]:
-    """The unit of a memset for `pattern`, or 0; some repetitions of it; and their address."""
+def _prepared(pattern: bytes) -> tuple[int, int, np.ndarray, int]:
+    """The unit (or 0) and word of a memset for `pattern`; some repetitions, and their address."""
     units = (unit for unit in _MEMSETS if pattern == pattern[:unit] * (len(pattern) // unit))
     size = max(1, _SEED // len(pattern)) * len(pattern)
     seed = np.frombuffer(tile(pattern, 0, size), BYTE)
-    return next(units, 0), seed, address_of(seed)
+    unit = next(units, 0)
+    return unit, int.from_bytes(pattern[:unit], "little"), seed, address_of(seed)
 
 
 def copy(gpu: Gpu, address: int, layout: Layout, origin: int, origin_layout: Layout) -> None:

@@ -44,7 +44,8 @@ class Gpu:
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
-        self.context = int(ok(cu.cuDevicePrimaryCtxRetain(ordinal)))
+        self._handle = ok(cu.cuDevicePrimaryCtxRetain(ordinal))
+        self.context = int(self._handle)
         self._unchanged = contextlib.nullcontext(self.context)
         self.memory: int = ok(cu.cuDeviceTotalMem(ordinal))
         with self.scope():
@@ -59,7 +60,7 @@ class Gpu:
 
     def current(self) -> contextlib.AbstractContextManager[int]:
         """A quicker `scope`, for calls that no capture minds, or that follow a device-wide wait."""
-        if int(cu.cuCtxGetCurrent()[1] or 0) == self.context:
+        if cu.cuCtxGetCurrent()[1] == self._handle:
             return self._unchanged
         return Scope(self.context, not self.ordinal, relaxed=False)
 
@@ -130,6 +131,8 @@ def current_ordinal() -> int:
 
 
 def ordinal_of(device: object) -> int:
+    if type(device) is int:
+        return device
     if isinstance(device, Device):
         return device.device_id
     if isinstance(device, bool) or not hasattr(device, "__index__"):

@@ -23,7 +23,7 @@ class Pinned:
 
 
 class Staging:
-    """Buffers and streams on loan. Each transfer takes its own, so none waits for another.
+    """Buffers, streams and events on loan. Each transfer takes its own, so none waits for another.
 
     That covers a finalizer that starts a transfer in the middle of one.
     """
@@ -32,6 +32,7 @@ class Staging:
         self._small: list[Pinned] = []
         self._large: list[Pinned] = []
         self.streams: list[cu.CUstream] = []
+        self.events: list[cu.CUevent] = []
         self.helpers = threading.Lock()  # held by the one transfer that uses threads
 
     def take(self, size: int) -> Pinned:
@@ -60,7 +61,7 @@ class Outbox:
     def __init__(self, stream: cu.CUstream) -> None:
         buffer = Pinned(SMALL_BUFFER)
         self._stream, self._address, self.view = stream, buffer.address, buffer.view
-        self.pending = False  # there is work that nobody has waited for
+        self.pending: object = False  # true if there is work that nobody has waited for
         self.next = self.limit = self.shift = 0
         self._unsent = self.end = 0
 

@@ -211,16 +211,20 @@ def order(gpu: Gpu, first: int, then: int) -> bool:
     if captures[0] != captures[1] or _UNUSABLE in captures:
         return bool(captures[0])  # captured work has not started, so nothing can wait for it
     home = context_of(first)
-    if home == int(cu.cuCtxGetCurrent()[1]):
-        event = ok(cu.cuEventCreate(NO_TIMING))
-    else:  # an event records only in its own context
-        with Scope(home):
+    spares = gpu.staging.events if home == gpu.context else []
+    try:
+        event = spares.pop()
+    except IndexError:
+        with Scope(home):  # an event records only in its own context
             event = ok(cu.cuEventCreate(NO_TIMING))
     try:
         ok(cu.cuEventRecord(event, first))
         ok(cu.cuStreamWaitEvent(then, event, 0))
     finally:
-        cu.cuEventDestroy(event)
+        if home == gpu.context and not captures[0]:
+            spares.append(event)
+        else:
+            cu.cuEventDestroy(event)
     return True
 
 

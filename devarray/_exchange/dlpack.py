@@ -63,6 +63,7 @@ _deleter_at = functools.lru_cache(16)(ctypes.PYFUNCTYPE(None, ctypes.c_uint64))
 class Carrier(np.ndarray):
     """One byte that NumPy exports. Its capsule keeps it alive until the consumer is done."""
 
+    __slots__ = ("keeps",)
     keeps: object
 
 
@@ -223,14 +224,8 @@ class Tensor:
         dtype = _dtype_of(code, bits, lanes)
         if not 0 <= ndim <= MAX_AXES or (ndim and not lengths) or data + offset >= 2**64:
             raise BufferError(f"the DLPack tensor is malformed (ndim {ndim}); fix the producer")
-        shape = _integers_at(lengths, ndim)
-        try:
-            layout = dense(shape, dtype, "C")
-            if steps:
-                strides = tuple([step * dtype.itemsize for step in _integers_at(steps, ndim)])
-                layout = layout if strides == layout.strides else strided(shape, dtype, strides)
-        except ValueError as error:
-            raise BufferError(*error.args) from None
+        read = _bytes_for(ndim).from_address
+        layout = _layout_of(dtype, read(lengths).raw, read(steps).raw if steps else None)
         kind = MANAGED if device_type == MANAGED else None
         ordinal = ordinal if device_type == CUDA else None
         return Foreign(data + offset, layout, bool(flags & _READ_ONLY), pending, kind, ordinal)
@@ -244,11 +239,20 @@ class Tensor:
             deleter_at(self._deleter)(self._address)
 
 
-_int64_array = functools.cache(lambda count: ctypes.c_int64 * count)  # slow to make
+_bytes_for = functools.cache(lambda count: ctypes.c_char * (8 * count))  # slow to make
 
 
-def _integers_at(address: int, count: int) -> Integers:
-    return tuple(_int64_array(count).from_address(address)[:])
+@functools.lru_cache(256)
+def _layout_of(dtype: np.dtype, lengths: bytes, steps: bytes | None) -> Layout:
+    shape = tuple(memoryview(lengths).cast("q"))
+    try:
+        layout = dense(shape, dtype, "C")
+        if steps is None:
+            return layout
+        strides = tuple(step * dtype.itemsize for step in memoryview(steps).cast("q"))
+        return layout if strides == layout.strides else strided(shape, dtype, strides)
+    except ValueError as error:
+        raise BufferError(*error.args) from None
 
 
 @functools.cache

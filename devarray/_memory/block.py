@@ -7,9 +7,10 @@ import os
 import sys
 import traceback
 import weakref
-from types import CodeType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
+from devarray import _settings
 from devarray._cuda.streams import StreamRef
 from devarray._layout import Layout
 from devarray._memory.placements import Placement
@@ -121,10 +122,15 @@ def new_block(
     size: int,
     guards: Guards,
     more: tuple[Span, ...],
-    origin: Origin,
     from_empty: bool,
+    frame: FrameType,
 ) -> Block:
-    """A weak reference takes no further arguments, so this stands in for `__init__`."""
+    """A weak reference takes no further arguments, so this stands in for `__init__`.
+
+    Its origin is the nearest frame, from `frame` up, that is not just passing an allocation on.
+    """
+    if _passes_on.get((code := frame.f_code).co_filename, True):
+        code = (frame := _origin_from(frame)).f_code
     block = Block(holder, heap.end)
     block.heap = heap
     block.stream = stream
@@ -137,7 +143,7 @@ def new_block(
     block.size = size
     block.guards = guards
     block.more = more
-    block.origin = origin
+    block.origin = code, frame.f_lasti, _settings.policy.test
     block.from_empty = from_empty
     block.state = LIVE
     block.held = True
@@ -154,7 +160,7 @@ class Holder:
 
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_passed_over: dict[str, bool] = {}
+_passes_on: dict[str, bool] = {}  # for each file, whether it only allocates for its callers
 
 
 def callers_level() -> int:
@@ -164,16 +170,12 @@ def callers_level() -> int:
     return 1 + sum(itertools.takewhile(bool, inside))
 
 
-def caller(depth: int, test: str | None) -> Origin:
-    """The nearest frame, from `depth` up, that is not just passing an allocation on."""
-    frame: Any = sys._getframe(depth)
+def _origin_from(frame: FrameType) -> FrameType:
     while True:
-        code = frame.f_code
-        try:
-            if not _passed_over[code.co_filename] or not frame.f_back:
-                return code, frame.f_lasti, test
-            frame = frame.f_back
-        except KeyError:
-            path, module = code.co_filename, f"{frame.f_globals.get('__name__')}."
+        if (path := frame.f_code.co_filename) not in _passes_on:
             ours = path.startswith(_PACKAGE) and not path.endswith("__main__.py")
-            _passed_over[path] = ours or module.startswith(("cupy.", "cuda.core."))
+            module = f"{frame.f_globals.get('__name__')}."
+            _passes_on[path] = ours or module.startswith(("cupy.", "cuda.core."))
+        if not (_passes_on[path] and frame.f_back):
+            return frame
+        frame = frame.f_back

@@ -11,7 +11,7 @@ from devarray._cuda.staging import SMALL_BUFFER
 from devarray._layout import Layout, opaque, words
 from devarray._memory import damage
 from devarray._memory.block import Block
-from devarray._memory.plan import CLOSED, NO_GUARDS, READ_ONLY, Guards, Plan, Span, elements_of
+from devarray._memory.plan import CLOSED, NO_GUARDS, READ_ONLY, Span, elements_of
 from devarray._patterns import poison, tile
 
 # What a new block holds: an array, a pattern of bytes to repeat, None for poison, or UNFILLED.
@@ -39,16 +39,6 @@ def closed(layout: Layout) -> Span:
 
 def is_read_only(block: Block) -> bool:
     return bool(block.more) and block.more[-1][0].role is READ_ONLY
-
-
-def stage(
-    buffer: memoryview, at: int, plan: Plan, guards: Guards, host: np.ndarray | bytes
-) -> None:
-    """Write a block to `buffer[at:]`, without the second copy that `plan.pack_into` needs."""
-    start = at + plan.front
-    end = start + plan.layout.nbytes
-    buffer[at:start], buffer[end : end + plan.back] = guards
-    plan.layout.over(buffer, start)[...] = host
 
 
 def fill(gpu: Gpu, address: int, layout: Layout, pattern: bytes) -> None:

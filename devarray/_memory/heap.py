@@ -10,15 +10,17 @@ gets memory of its own, and releases nothing.
 import contextlib
 import gc
 import itertools
+import sys
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar, TypeVarTuple
+from types import FrameType
+from typing import Any, TypeVar, TypeVarTuple
 
 import numpy as np
 from cuda.bindings import driver as cu
 from cuda.core import MemoryResource
 
-from devarray import _settings
 from devarray._cuda import copies, elements, streams
+from devarray._cuda.copies import SMALL_COPY
 from devarray._cuda.devices import Gpu
 from devarray._cuda.driver import is_out_of_memory
 from devarray._cuda.pointers import CUDA, MANAGED, PINNED
@@ -27,7 +29,7 @@ from devarray._cuda.streams import WHOLE_DEVICE, StreamRef
 from devarray._errors import CaptureError, OutOfMemoryError
 from devarray._layout import Layout, opaque
 from devarray._memory import contents, damage
-from devarray._memory.block import LIVE, NEVER, Block, Holder, Origin, caller, new_block
+from devarray._memory.block import LIVE, NEVER, Block, Holder, new_block
 from devarray._memory.contents import UNFILLED, Contents, repeated
 from devarray._memory.gate import Hold
 from devarray._memory.inspector import Inspector, raise_any
@@ -42,19 +44,11 @@ from devarray._settings import OFF, ON
 Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
 
-_SMALL_COPY = 16 << 10  # up to this size, bytes objects are the quickest way to a staging buffer
 _BORROWED = {kind: Borrowed(kind) for kind in (CUDA, PINNED, MANAGED)}
 
 
-class Request(NamedTuple):
-    """What a new block is to be."""
-
-    plan: Plan
-    serial: int
-    origin: Origin
-    resource: MemoryResource | None
-    values: Contents
-    readonly: bool
+# What a new block is to be: plan, contents, resource, whether it is read-only, and who asks.
+Request = tuple[Plan, Contents, MemoryResource | None, bool, FrameType]
 
 
 class Heap:
@@ -74,7 +68,6 @@ class Heap:
         )
         self.claim, self.end, self.close = reclaimer.claim, reclaimer.end, reclaimer.close
         self.release_holds = self._waits.release_holds
-        self._serials = itertools.count()
 
     # Making
 
@@ -86,26 +79,30 @@ class Heap:
         values: Contents,
         resource: MemoryResource | None,
         readonly: bool = False,
+        depth: int = 2,
     ) -> Block:
-        """A new block, claimed until `holder` dies or is closed."""
-        origin, serial, layout = caller(3, _settings.policy.test), next(self._serials), plan.layout
+        """A new block, claimed until `holder` dies or is closed.
+
+        The search for its origin starts `depth` frames up.
+        """
+        frame, layout = sys._getframe(depth), plan.layout
         if (
             plan.carved
             and (resource is None or resource is PLAIN_MEMORY)
             and not self._holds.active
         ):
-            data: bytes | np.ndarray
+            data: Any
             more: tuple[Span, ...] = ()
-            if values is None or isinstance(values, bytes):
-                data = repeated(values or plan.poison, 0, layout.nbytes)
+            if type(values) is not np.ndarray:
+                data = repeated(values or plan.poison, 0, layout.nbytes)  # type: ignore[arg-type]
             else:
                 data = opaque(values) if layout.is_record else values
                 if readonly:
                     data = data.tobytes("A")
                     more = (contents.read_only(layout, data),)
-                elif layout.nbytes <= _SMALL_COPY:
+                elif layout.nbytes <= SMALL_COPY:
                     data = data.tobytes("A")
-            front, back = guards = plan.guards(serial)
+            front, back = guards = next(plan.guards)
             outbox, carver, lock = self.gpu.outbox, self._stock.carver, self._lock
             while True:
                 with lock.mutex:  # `change`, written out because most arrays come this way
@@ -115,19 +112,15 @@ class Heap:
                     if (end := start + size) <= outbox.limit and resource is carver.resource:
                         try:
                             lock.busy = True
-                            if type(data) is bytes:
-                                plan.pack_into(outbox.view, start - outbox.shift, front, data, back)
-                            else:
-                                contents.stage(
-                                    outbox.view, start - outbox.shift, plan, guards, data
-                                )
+                            store = plan.pack_into if type(data) is bytes else plan.assign_into
+                            store(outbox.view, start - outbox.shift, front, data, back)
                             outbox.next, outbox.pending = end, True
                             slab = carver.slabs.slab
                             slab.taken[start] = size
                             block = self._blocks[start] = new_block(
                                 holder, self, stream, layout, plan, start + plan.first,
-                                carver.slabs, slab, start, size, guards, more, origin,
-                                values is None,
+                                carver.slabs, slab, start, size, guards, more, values is None,
+                                frame,
                             )  # fmt: skip
                             return block
                         finally:
@@ -135,7 +128,7 @@ class Heap:
                 with self.gpu.scope() as previous:
                     self._reclaimer.tidy(stream, previous)
                     self._retrying(layout, stream, previous, self._make_room, resource, size)
-        request = Request(plan, serial, origin, resource, values, readonly)
+        request = plan, values, resource, readonly, frame
         with self.gpu.scope() as previous:
             self._reclaimer.tidy(stream, previous)
             if self._holds.active and (hold := self._holds.on(stream.handle, previous)):
@@ -146,9 +139,16 @@ class Heap:
     def _make_room(self, resource: MemoryResource | None, size: int) -> None:
         self._stock.carver.make_room(resource, size)
 
-    def _make(self, holder: object, stream: StreamRef, request: Request, previous: int) -> Block:
+    def _make(
+        self,
+        holder: object,
+        stream: StreamRef,
+        request: Request,
+        previous: int,
+        gaps: tuple[Span, ...] = (),
+    ) -> Block:
         """A block outside the slabs. A caller's resource runs its own code, so take no lock yet."""
-        plan, serial, origin, resource, values, readonly = request
+        plan, values, resource, readonly, frame = request
         layout, place = plan.layout, self._stock.place
         placement, plan, home, start = self._retrying(
             layout, stream, previous, place, plan, resource
@@ -156,14 +156,14 @@ class Heap:
         address, size, guards, in_place = 0, 0, NO_GUARDS, None
         more: tuple[Span, ...] = ()
         if layout.nbytes:
-            address, size, more = start + plan.first, plan.footprint, plan.gaps(serial)
+            address, size, more = start + plan.first, plan.footprint, gaps or plan.gaps()
             in_place = placement.guards_at(start, plan)
-            guards = in_place or plan.guards(serial)
+            guards = in_place or next(plan.guards)
             if readonly and plan.checks != OFF and isinstance(values, np.ndarray):
                 more += (contents.read_only(layout, values),)
         block = new_block(
             holder, self, stream, layout, plan, address, placement, home, start, size, guards, more,
-            origin, values is None,
+            values is None, frame,
         )  # fmt: skip
         try:
             if size:
@@ -190,17 +190,17 @@ class Heap:
 
     @change
     def _send_guards(self, block: Block) -> None:
-        for address, guard in zip(
-            (block.start, block.address + block.layout.high), block.guards, strict=True
-        ):
-            if guard:
-                self.gpu.outbox.send(address, guard)
+        front, back = block.guards
+        if front:
+            self.gpu.outbox.send(block.start, front)
+        if back:
+            self.gpu.outbox.send(block.address + block.layout.high, back)
 
     def _write_values(self, block: Block, values: np.ndarray | bytes) -> None:
         """Only an upload waits. All else shares the wait at the first export."""
         if isinstance(values, np.ndarray):
             held = bool(self._waits.active_holds())
-            return copies.upload(self.gpu, block.address, block.layout, values, held)
+            return self._sharing_wait(copies.upload, block.address, block.layout, values, held)
         if values:
             contents.fill(self.gpu, block.address, block.layout, values)
         with self._lock.mutex:
@@ -264,7 +264,7 @@ class Heap:
         start, end = allocation
         block = new_block(
             holder, self, stream, layout, None, address, _BORROWED[kind], loan, start, end - start,
-            NO_GUARDS, (), caller(3, None), bool(loan.lender and loan.lender.from_empty),
+            NO_GUARDS, (), bool(loan.lender and loan.lender.from_empty), sys._getframe(3),
         )  # fmt: skip
         self._reclaimer.loose.add(block)
         if not is_ready:
@@ -371,13 +371,8 @@ class Heap:
             block = self.allocate(holder, stream, plan, UNFILLED, resource)
             block.from_empty = source[0].from_empty
             if plan.layout.nbytes:
-                self._start_sending()
-                copies.copy(self.gpu, block.address, plan.layout, *source[1:])
+                self._sharing_wait(copies.copy, block.address, plan.layout, *source[1:])
         return block
-
-    @change
-    def _start_sending(self) -> None:
-        self.gpu.outbox.start()
 
     # Waiting
 
@@ -426,6 +421,21 @@ class Heap:
                 outbox.rewind()
             finally:
                 lock.busy = False
+
+    def _sharing_wait(self, transfer: Callable[[Gpu, *Arguments], None], *args: *Arguments) -> None:
+        """Run a transfer behind the outbox, whose work is then finished too."""
+        outbox = self.gpu.outbox
+        mark = outbox.pending and self._start_sending()
+        transfer(self.gpu, *args)
+        with self._lock.mutex:
+            if outbox.pending is mark:  # nothing has been added since
+                outbox.pending = False
+
+    @change
+    def _start_sending(self) -> object:
+        self.gpu.outbox.start()
+        self.gpu.outbox.pending = mark = object()
+        return mark
 
     def _sweep_if_full(self, block: Block, previous: int) -> None:
         self._reclaimer.sweep_if_over(self._reclaimer.quarantine.limit, block.stream, previous)
@@ -509,16 +519,18 @@ class Heap:
 
         They wait in a twin on the device, because an upload to a held stream could block.
         """
-        plan, layout = request.plan, request.plan.layout
-        if not layout.nbytes or (request.values is None and plan.checks == OFF):
+        plan, values, resource, readonly, frame = request
+        layout = plan.layout
+        if not layout.nbytes or (values is None and plan.checks == OFF):
             hold.made.append(block := self._make(holder, stream, request, previous))
             return block
-        block = self._make(holder, stream, request._replace(values=None, readonly=False), previous)
+        block = self._make(holder, stream, (plan, None, resource, False, frame), previous)
         hold.made.append(block)
         plan = plan_for(layout, OFF if plan.checks == OFF else ON, plan.alignment)
-        request = request._replace(plan=plan, origin=(*request.origin[:2], None), resource=None)
-        twin = Holder()
-        twin.block = self._make(twin, streams.default_stream(self.gpu), request, previous)
+        request, twin = (plan, values, None, readonly, frame), Holder()
+        no_stream = streams.default_stream(self.gpu)
+        twin.block = self._make(twin, no_stream, request, previous, block.more)  # gaps move too
+        twin.block.origin = *block.origin[:2], None  # it is no leak of the test's
         block.from_empty = twin.block.from_empty
         moves = [(block.address + at, twin.block.address + at, size) for at, size in plan.runs()]
         target = Holder()

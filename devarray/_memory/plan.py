@@ -1,8 +1,10 @@
-"""How one layout lies among its guards. Arithmetic only."""
+"""How one layout lies among its guards. It knows no addresses."""
 
 import enum
 import functools
+import itertools
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,9 +60,9 @@ class Plan:
         self.layout, self.checks, self.alignment = layout, checks, alignment
         self.rows, self.width, self.pitch = rows_of(layout)
         self.far_apart = alignment is Alignment.FAR_APART
-        itemsize, extent = layout.dtype.itemsize, layout.high - layout.low
-        self.guard = guard = 0 if checks == OFF else self._guard_size()
-        skew = itemsize % ALIGNMENT if alignment is Alignment.ELEMENT else 0
+        dtype, extent = layout.dtype, layout.high - layout.low
+        guard = 0 if checks == OFF else self._guard_size()
+        skew = dtype.itemsize % ALIGNMENT if alignment is Alignment.ELEMENT else 0
         front, back = guard + skew, guard
         if checks == STRICT_START:
             front = skew
@@ -79,9 +81,10 @@ class Plan:
         # One call writes the guards and the elements' bytes to a buffer, and one reads the guards.
         self.pack_into = struct.Struct(f"{front}s{extent * self.carved}s{back}s").pack_into
         self.guards_in = struct.Struct(f"{front}s{extent}x{back}s").unpack_from
-        self.poison = _patterns.poison(layout.dtype)
-        # The guards for successive arrays to take in turn. Wide ones would be too many to keep.
-        self.turns = _patterns.guard_pairs(layout.dtype) if front == back == GUARD else None
+        self.poison = _patterns.poison(dtype)
+        self.guards: Iterator[Guards] = (
+            itertools.repeat(NO_GUARDS) if checks == OFF else _patterns.guards(dtype, front, back)
+        )
 
     def _guard_size(self) -> int:
         if len(self.layout.shape) < 2 or self.far_apart:
@@ -89,17 +92,19 @@ class Plan:
         row = min(max(map(abs, self.layout.strides)), WIDEST_GUARD)
         return max(GUARD, row + -row % ALIGNMENT)
 
-    def guards(self, serial: int) -> Guards:
-        if turns := self.turns:
-            return turns[serial % len(turns)]
-        if self.checks == OFF:
-            return NO_GUARDS
-        return _patterns.cut_guards(self.layout.dtype, serial, self.front, self.back)
+    def assign_into(
+        self, buffer: memoryview, at: int, front: bytes, host: np.ndarray, back: bytes
+    ) -> None:
+        """`pack_into` for an array, which saves a copy where that takes longer than the calls."""
+        start = at + self.front
+        end = start + self.layout.nbytes
+        buffer[at:start], buffer[end : end + self.back] = front, back
+        self.layout.over(buffer, start)[...] = host
 
-    def gaps(self, serial: int) -> tuple[Span, ...]:
+    def gaps(self) -> tuple[Span, ...]:
         if self.rows == 1 or self.checks == OFF:
             return ()
-        pattern = _patterns.guard_cycle(self.layout.dtype, serial)
+        pattern = _patterns.guard_cycle(self.layout.dtype)
         return tuple((region, pattern) for region in self._between())
 
     def runs(self) -> list[tuple[int, int]]:

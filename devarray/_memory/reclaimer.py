@@ -6,7 +6,7 @@ import operator
 from collections import deque
 from collections.abc import Callable
 
-from devarray._cuda import streams
+from devarray._cuda import copies, streams
 from devarray._cuda.devices import Gpu
 from devarray._cuda.streams import StreamRef
 from devarray._memory import collector, contents
@@ -268,11 +268,9 @@ class Reclaimer:
         if contents.is_read_only(block):
             self._inspector.inspect([block], math.inf)
             block.more = block.more[:-1]
-        outbox = self._gpu.outbox
-        outbox.start()
+        self._gpu.outbox.start()
         contents.fill(self._gpu, block.address, block.layout, poison(block.layout.dtype))
-        outbox.pending = True
-        outbox.flush()
+        copies.finish(self._gpu)
         block.more += (contents.closed(block.layout),)
 
 
