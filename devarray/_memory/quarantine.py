@@ -59,7 +59,7 @@ class Quarantine:
         return blocks
 
     def take_all(self) -> list[Block]:
-        return [block for queue in self._queues for block in self.take(queue)]
+        return [block for queue in self._queues if queue for block in self.take(queue)]
 
     def take_older(self) -> list[Block]:
         """All but the latest that fit. Closed blocks come last, as no caller may be using them."""

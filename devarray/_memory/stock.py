@@ -93,6 +93,8 @@ class Stock:
 
     def trim_spares(self, keep: int) -> None:
         """It may wait for the device."""
+        if self.spare_bytes <= keep // 2:
+            return
         for recycler in self._recyclers:
             recycler.trim(keep // 2 if all(r.spare_bytes for r in self._recyclers) else keep)
 

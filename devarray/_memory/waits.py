@@ -41,6 +41,8 @@ class Waits:
             self.unready.pop(block, None)
 
     def synchronize_all(self, previous: int) -> None:
+        if len(self.peers) == 1:
+            return self.synchronize(None, previous)
         for peer in self.peers:
             with self.on(peer.gpu):
                 peer.synchronize(None, previous)
@@ -61,6 +63,8 @@ class Waits:
 
     def is_capturing(self, previous: int, *handles: int) -> bool:
         """Whether a visible stream of any device, or one of these, is being captured."""
+        if len(self.peers) == 1 and previous == self.gpu.context:
+            return streams.is_capturing(handles)
         for peer in self.peers:
             with self.on(peer.gpu), peer.gpu.stream_scope(previous):
                 if streams.is_capturing(handles if peer is self else ()):
