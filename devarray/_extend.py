@@ -133,7 +133,7 @@ def new_array(
     if isinstance(contents, DeviceArray):
         return cast(Array, contents._copy(order, ref, resource))
     array, plan = object.__new__(cls), dense_plan(shape, dtype, order)
-    return array._bind(heaps[ref.gpu].allocate(array, ref, plan, contents, resource, False, 4))
+    return array._bind(heaps[ref.gpu].allocate(array, ref, plan, contents, resource, depth=4))
 
 
 def write(a: DeviceArray, source: np.ndarray | DeviceArray) -> None:

@@ -351,3 +351,10 @@ def test_a_comparison_takes_about_the_memory_of_one_array(dtype, passes):
     finally:
         tracemalloc.stop()
     assert peak < 3 * expected.nbytes
+
+
+def test_assert_close_takes_strings_whose_dtype_has_no_hash():
+    first, second = (np.array([text], np.dtypes.StringDType(na_object=[])) for text in "ab")
+    assert_close(first, first.copy())
+    with pytest.raises(AssertionError, match="not close"):
+        assert_close(first, second)

@@ -1,8 +1,11 @@
 """What devarray.cupy does that CuPy does not."""
 
+import _thread
 import contextlib
 import copy
+import functools
 import pickle
+import queue
 import types
 import weakref
 
@@ -47,6 +50,8 @@ def test_a_readonly_array_stays_so():
         lambda size: cp.asarray(np.ones(size, "u1")),
         lambda size: cp.array(np.ones(size, "u1")),
         lambda size: cp.zeros(size, "u1").copy(),
+        lambda size: cp.zeros(size, "u1") + 1,
+        lambda size: copy.deepcopy(cp.zeros(size, "u1")),
     ],
 )
 def test_a_report_names_the_line_that_made_the_array(make, size, cuda_stream):
@@ -55,6 +60,18 @@ def test_a_report_names_the_line_that_made_the_array(make, size, cuda_stream):
     line = make.__code__.co_firstlineno
     with pytest.raises(MemoryCheckError, match=f"allocated at .*test_cupy_extras.py:{line}:"):
         array.get()
+
+
+@pytest.mark.parametrize("make", [cp.zeros, functools.partial(DeviceArray.zeros, dtype="f8")])
+def test_an_array_can_be_made_with_no_python_caller(make):
+    made = queue.SimpleQueue()
+    _thread.start_new_thread(list, (map(made.put, map(make, [3])),))
+    assert made.get(timeout=60).to_numpy().tolist() == [0, 0, 0]
+
+
+def test_assert_allclose_refuses_too_many_arguments():
+    with pytest.raises(TypeError, match="positional arguments"):
+        cp.testing.assert_allclose(cp.ones(2), np.full(2, 1.0001), 1e-3, 0, True, "", True, 1)
 
 
 def test_an_array_keeps_the_stream_that_it_was_made_on_valid():

@@ -372,3 +372,16 @@ def test_the_threads_capture_mode_is_left_as_it_was():
     finally:
         after = ok(cu.cuThreadExchangeStreamCaptureMode(before))
     assert after == modes.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+
+
+@pytest.mark.simulated
+def test_check_spares_a_capture_on_a_device_that_holds_no_array():
+    script = """
+        from test_graph_capture import captured, exposed
+        Device(0).set_current()
+        array = exposed(10)
+        Device(1).set_current()
+        with captured(Device(1).create_stream()):
+            devarray.check()
+    """
+    assert run_python(script, DEVARRAY_SIMULATE="2") == ""

@@ -475,6 +475,40 @@ def at_call_boundary(count, action, operation):
     return count <= 0
 
 
+def interrupt_at_each_point(transfer, size, stream):
+    ones, twos = np.ones(size, "u1"), np.full(1000, 2, "u1")
+    array, other = exposed(size), exposed(1000, 0)
+    operation = {
+        "read": array.to_numpy,
+        "read one": array[5].to_numpy,
+        "write": lambda: array[:100].copy_from_host(ones[:100]),
+        "check": devarray.check,
+    }[transfer]
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    for count in itertools.count(1):
+        with contextlib.suppress(KeyboardInterrupt):
+            at_call_boundary(count, interrupt, operation)
+            break
+        other.copy_from_host(twos, stream=stream)  # a device-wide wait would end them too
+        same(other.to_numpy(), twos)
+        same(array.to_numpy(), ones)
+    assert count > 20
+
+
+@pytest.mark.parametrize("transfer", ["read", "read one", "write", "check"])
+def test_ctrl_c_at_any_point_of_a_transfer_ends_its_copies(transfer):
+    script = f"""
+        from test_ownership import interrupt_at_each_point
+        Device().set_current()
+        for size in (100, 300_000):
+            interrupt_at_each_point("{transfer}", size, Device().create_stream())
+    """
+    assert run_python(script) == ""
+
+
 def use_and_close(size):
     with exposed(size) as array:
         DeviceArray.from_dlpack(array)

@@ -32,17 +32,12 @@ def copy_now(gpu: Gpu, to: int, source: int, size: int) -> None:
     try:
         start(gpu, to, source, size)
     finally:
-        finish(gpu)
+        ok(gpu.finish())
 
 
 def start(gpu: Gpu, to: int, source: int, size: int) -> None:
-    """Queue a copy. Always `finish` it, after Ctrl-C too, or it may use memory that is reused."""
+    """Queue a copy. Call `gpu.finish` first thing in a `finally`, or it may outlast its buffer."""
     if (result := cu.cuMemcpyAsync(to, source, size, gpu.stream))[0]:
-        ok(result)
-
-
-def finish(gpu: Gpu) -> None:
-    if (result := cu.cuStreamSynchronize(gpu.stream))[0]:
         ok(result)
 
 
@@ -58,7 +53,7 @@ def gather(gpu: Gpu, ranges: Sequence[Range]) -> Iterator[tuple[Pinned, int]]:
                 for address, size, at in batch:
                     start(gpu, buffer.address + at, address, size)
             finally:
-                finish(gpu)
+                ok(gpu.finish())
             for _, _, at in batch:
                 yield buffer, at
     finally:
@@ -76,7 +71,7 @@ def scatter(gpu: Gpu, ranges: Sequence[Range], data: memoryview) -> None:
                 for address, size, at in batch:
                     start(gpu, address, buffer.address + at, size)
             finally:
-                finish(gpu)
+                ok(gpu.finish())
     finally:
         gpu.staging.give(buffer)
 
@@ -109,7 +104,7 @@ def upload(gpu: Gpu, address: int, layout: Layout, host: np.ndarray, held: bool 
         return pieces.move(gpu, address, layout, host, upload=True, held=held)
     if layout.size > 1 and not any(host.strides):
         fill(gpu, address, size, opaque(host)[(0,) * host.ndim + (...,)].tobytes())
-        finish(gpu)
+        ok(gpu.finish())
     # While a stream is held, a large pageable copy may block.
     elif _DIRECT_UPLOAD < size < pieces.WORTH_THREADS and not held and _lie_alike(layout, host):
         copy_now(gpu, address, address_of(host), size)

@@ -1,6 +1,7 @@
 """Devices: what `device=` means, and which context is current."""
 
 import contextlib
+import functools
 import operator
 import threading
 from typing import TypeAlias
@@ -52,6 +53,8 @@ class Gpu:
             self.stream = ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
             self.outbox = Outbox(self.stream)
         self.staging = Staging()
+        # Waits for the private stream. Ctrl-C could stop a Python function before it began to.
+        self.finish = functools.partial(cu.cuStreamSynchronize, self.stream)
 
     def scope(self) -> Scope:
         """For our own work."""

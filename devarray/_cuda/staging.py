@@ -100,6 +100,16 @@ class Outbox:
                 ok(result)
             self._unsent = end
 
+    def start_and_mark(self) -> object:
+        """`start`, for a caller that will wait for the stream itself and then `note_finished`."""
+        self.start()
+        self.pending = mark = object()
+        return mark
+
+    def note_finished(self, mark: object) -> None:
+        if self.pending is mark:  # nothing has been added since
+            self.pending = False
+
     def flush(self, meanwhile: Callable[[], None] | None = None) -> None:
         """Finish all that is pending."""
         if not self.pending:

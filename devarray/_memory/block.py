@@ -61,7 +61,7 @@ class Block(weakref.ref):
     heap: "Heap"
     stream: StreamRef
     layout: Layout
-    plan: Any  # a Plan; None if it is borrowed
+    plan: Any  # a Plan, or None if it is borrowed and so has no guards
     address: int  # of the first element
     placement: Placement
     home: Any  # what the placement needs to free it
@@ -160,6 +160,7 @@ class Holder:
 
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_GO_BETWEENS = "cupy.", "cuda.core.", "numpy.lib.mixins.", "copy."
 _passes_on: dict[str, bool] = {}  # for each file, whether it only allocates for its callers
 
 
@@ -175,7 +176,7 @@ def _origin_from(frame: FrameType) -> FrameType:
         if (path := frame.f_code.co_filename) not in _passes_on:
             ours = path.startswith(_PACKAGE) and not path.endswith("__main__.py")
             module = f"{frame.f_globals.get('__name__')}."
-            _passes_on[path] = ours or module.startswith(("cupy.", "cuda.core."))
+            _passes_on[path] = ours or module.startswith(_GO_BETWEENS)
         if not (_passes_on[path] and frame.f_back):
             return frame
         frame = frame.f_back

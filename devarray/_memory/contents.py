@@ -7,6 +7,7 @@ import numpy as np
 
 from devarray._cuda import copies
 from devarray._cuda.devices import Gpu
+from devarray._cuda.driver import ok
 from devarray._cuda.staging import SMALL_BUFFER
 from devarray._layout import Layout, opaque, words
 from devarray._memory import damage
@@ -69,7 +70,7 @@ def read(
             host = layout.empty() if out is None else out
             image = layout.over(buffer.view, address - block.start)
         finally:
-            copies.finish(gpu)
+            ok(gpu.finish())
         (opaque(host) if layout.is_record else host)[...] = image
         return host, not damage.changed([block], buffer, -block.start)
     finally:
@@ -90,7 +91,7 @@ def _read_beside_guards(
             else:
                 copies.download(gpu, address, layout, host, held=False)
         finally:
-            copies.finish(gpu)
+            ok(gpu.finish())
         if is_small:
             opaque(host)[...] = image
         if not damage.has_guards(block, buffer, 0):

@@ -9,6 +9,7 @@ import numpy as np
 from devarray._cuda import copies
 from devarray._cuda.copies import WORTH_A_CALL
 from devarray._cuda.devices import Gpu
+from devarray._cuda.driver import ok
 from devarray._cuda.staging import SMALL_BUFFER, Pinned
 from devarray._layout import BYTE, Layout
 from devarray._memory.block import Block
@@ -111,7 +112,7 @@ def _among_large(gpu: Gpu, blocks: list[Block]) -> list[Block]:
                 for block in batch:
                     offsets.append(fetch_guards(gpu, block, buffer, offsets[-1]))
             finally:
-                copies.finish(gpu)
+                ok(gpu.finish())
             fetched = zip(batch, offsets, strict=False)
             found += [block for block, at in fetched if not has_guards(block, buffer, at)]
     finally:

@@ -22,7 +22,7 @@ from cuda.core import MemoryResource
 from devarray._cuda import copies, elements, streams
 from devarray._cuda.copies import SMALL_COPY
 from devarray._cuda.devices import Gpu
-from devarray._cuda.driver import is_out_of_memory
+from devarray._cuda.driver import is_out_of_memory, ok
 from devarray._cuda.pointers import CUDA, MANAGED, PINNED
 from devarray._cuda.sources import PLAIN_MEMORY
 from devarray._cuda.streams import WHOLE_DEVICE, StreamRef
@@ -52,15 +52,15 @@ Request = tuple[Plan, Contents, MemoryResource | None, bool, FrameType]
 
 
 class Heap:
-    """`peers` has the heaps of all devices in use, as a kernel on one may use another's memory."""
+    """The peers are those of all devices in use, as a kernel on one may use another's memory."""
 
-    def __init__(self, gpu: Gpu, peers: list["Heap"]) -> None:
+    def __init__(self, gpu: Gpu, peers: list["Heap"], peer_waits: list[Waits]) -> None:
         self.gpu, self._peers = gpu, peers
         with gpu.scope():
             self._stock = Stock(gpu)
         self._lock = Lock()
         self._blocks: dict[int, Block] = {}  # owned memory, by start, oldest first
-        self._waits: Waits = Waits(gpu, self._lock, peers[0]._waits.peers if peers else [])
+        self._waits = Waits(gpu, self._lock, peer_waits)
         self._holds = self._waits.holds
         self.inspector = Inspector(gpu, self._lock, self._blocks)
         self._reclaimer = reclaimer = Reclaimer(
@@ -85,7 +85,11 @@ class Heap:
 
         The search for its origin starts `depth` frames up.
         """
-        frame, layout = sys._getframe(depth), plan.layout
+        try:
+            frame = sys._getframe(depth)
+        except ValueError:  # C code is the caller, as when a thread starts
+            frame = sys._getframe()
+        layout = plan.layout
         if (
             plan.carved
             and (resource is None or resource is PLAIN_MEMORY)
@@ -206,7 +210,7 @@ class Heap:
         with self._lock.mutex:
             self.gpu.outbox.pending = True
             if self._lock.busy:  # the change that this interrupts may be a wait that has just ended
-                copies.finish(self.gpu)
+                ok(self.gpu.finish())
 
     def _retrying(
         self,
@@ -227,7 +231,9 @@ class Heap:
                 gc.collect()
                 for heap in self._peers:
                     with self._waits.on(heap.gpu):
-                        heap._reclaimer.drain(previous, False, spare_latest)
+                        heap._reclaimer.drain(
+                            previous, keep_spares=False, spare_latest=spare_latest
+                        )
         _, free, total = cu.cuMemGetInfo()
         raise OutOfMemoryError(
             f"Out of memory allocating {layout.nbytes:,} bytes for {layout}: device "
@@ -264,7 +270,7 @@ class Heap:
         start, end = allocation
         block = new_block(
             holder, self, stream, layout, None, address, _BORROWED[kind], loan, start, end - start,
-            NO_GUARDS, (), bool(loan.lender and loan.lender.from_empty), sys._getframe(3),
+            NO_GUARDS, (), bool(loan.lender and loan.lender.from_empty), sys._getframe(2),
         )  # fmt: skip
         self._reclaimer.loose.add(block)
         if not is_ready:
@@ -412,7 +418,7 @@ class Heap:
     def _flush(self) -> None:
         """Finish devarray's own work. There is time to count the latest drops meanwhile."""
         outbox, lock = self.gpu.outbox, self._lock
-        with lock.mutex:
+        with lock.mutex:  # `change`, written out because a finalizer must do less
             if lock.busy:
                 return outbox.flush()
             try:
@@ -425,17 +431,16 @@ class Heap:
     def _sharing_wait(self, transfer: Callable[[Gpu, *Arguments], None], *args: *Arguments) -> None:
         """Run a transfer behind the outbox, whose work is then finished too."""
         outbox = self.gpu.outbox
-        mark = outbox.pending and self._start_sending()
+        if not outbox.pending:
+            return transfer(self.gpu, *args)
+        mark = self._start_sending()
         transfer(self.gpu, *args)
         with self._lock.mutex:
-            if outbox.pending is mark:  # nothing has been added since
-                outbox.pending = False
+            outbox.note_finished(mark)
 
     @change
     def _start_sending(self) -> object:
-        self.gpu.outbox.start()
-        self.gpu.outbox.pending = mark = object()
-        return mark
+        return self.gpu.outbox.start_and_mark()
 
     def _sweep_if_full(self, block: Block, previous: int) -> None:
         self._reclaimer.sweep_if_over(self._reclaimer.quarantine.limit, block.stream, previous)
@@ -443,7 +448,7 @@ class Heap:
     def drain(self, *, keep_spares: bool = True) -> bool:
         """Wait for every device and release what is held back. False if a capture forbids that."""
         with self.gpu.scope() as previous:
-            return self._reclaimer.drain(previous, keep_spares)
+            return self._reclaimer.drain(previous, keep_spares=keep_spares)
 
     # Checking
 
@@ -454,17 +459,15 @@ class Heap:
 
         `end_captures` gets one chance to end a capture that is in the way.
         """
-        with self.gpu.current() as previous:
+        with self.gpu.scope() as previous:
             waited = self._try_to_drain(previous, new_round)
             if not waited and end_captures:
                 end_captures()
                 waited = self._try_to_drain(previous, new_round)
-            if waited:
-                return self.inspector.inspect_exposed(everything, new_round)
-        with self.gpu.scope():
-            self.release_holds()
-            streams.synchronize_uncaptured()
-            self.inspector.inspect_exposed(everything, False)
+            if not waited:
+                self.release_holds()
+                streams.synchronize_uncaptured()
+            self.inspector.inspect_exposed(everything, new_round and waited)
 
     def _try_to_drain(self, previous: int, end_captures: bool) -> bool:
         try:
@@ -472,8 +475,7 @@ class Heap:
         except CaptureError:  # on a stream that we could not see; the wait has invalidated it
             if not end_captures:
                 return False
-        with self.gpu.scope():
-            streams.end_captures(streams.callers_handles())
+        streams.end_captures(streams.callers_handles())
         return self._try_to_drain(previous, end_captures=False)
 
     def survivors(self, test: str) -> list[Block]:

@@ -11,8 +11,10 @@ from devarray._cuda.devices import Gpu
 from devarray._errors import CudaError, MemoryCheckError
 from devarray._memory.heap import Heap
 from devarray._memory.inspector import error_for, raise_any
+from devarray._memory.waits import Waits
 
 in_use: list[Heap] = []
+_waits: list[Waits] = []
 
 
 class _Heaps(dict[Gpu, Heap]):
@@ -21,7 +23,7 @@ class _Heaps(dict[Gpu, Heap]):
     def __missing__(self, gpu: Gpu) -> Heap:
         with self._lock:
             if gpu not in self:
-                self[gpu] = Heap(gpu, in_use)
+                self[gpu] = Heap(gpu, in_use, _waits)
                 in_use.append(self[gpu])
         return self[gpu]
 

@@ -21,7 +21,7 @@ class Placed(Protocol):
     """A block, as far as its placement knows."""
 
     home: Any  # from `place`; no two of the driver's allocations share one
-    plan: Any
+    plan: Plan
     start: int
     size: int
     guards: Guards

@@ -6,8 +6,9 @@ import operator
 from collections import deque
 from collections.abc import Callable
 
-from devarray._cuda import copies, streams
+from devarray._cuda import streams
 from devarray._cuda.devices import Gpu
+from devarray._cuda.driver import ok
 from devarray._cuda.streams import StreamRef
 from devarray._memory import collector, contents
 from devarray._memory.block import CLOSED, DROPPED, LIVE, NEVER, RELEASED, Block, Lease
@@ -136,7 +137,7 @@ class Reclaimer:
         self._release(blocks, previous)
         self._stock.trim_spares(quarantine.hard_limit)
 
-    def drain(self, previous: int, keep_spares: bool = True, spare_latest: bool = False) -> bool:
+    def drain(self, previous: int, *, keep_spares: bool = True, spare_latest: bool = False) -> bool:
         """Wait for every device and release what is held back. False if a capture forbids that."""
         quarantine = self.quarantine
         if self._waits.is_capturing(previous):
@@ -160,7 +161,7 @@ class Reclaimer:
         self._stock.carver.trim()
 
     def _release(self, blocks: list[Block], previous: int) -> bool:
-        """Wait, then check and free blocks that have left the quarantine, as `_free` does."""
+        """Wait, then check and free blocks. True if that may have run the caller's code."""
         try:
             self._waits.synchronize_all(previous)
             if exposed := [block for block in blocks if block.checked != NEVER]:
@@ -270,7 +271,7 @@ class Reclaimer:
             block.more = block.more[:-1]
         self._gpu.outbox.start()
         contents.fill(self._gpu, block.address, block.layout, poison(block.layout.dtype))
-        copies.finish(self._gpu)
+        ok(self._gpu.finish())
         block.more += (contents.closed(block.layout),)
 
 

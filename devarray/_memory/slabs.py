@@ -110,7 +110,8 @@ class Carver:
     def _let_go(self) -> None:
         rest = self._outbox.next, self._outbox.end
         self._outbox.aim(0, 0)
-        self.slabs.holes.append(rest)
+        if rest[0] < rest[1]:
+            self.slabs.holes.append(rest)
 
     def trim(self) -> None:
         """Give back the current slabs, if they are empty."""

@@ -48,10 +48,10 @@ def _fetch(value: object) -> tuple[object, bool]:
     return _host.download(value), False
 
 
-def _tolerances(rtol: Any = 1e-7, atol: Any = 0, *_: Any, **others: Any) -> tuple[float, float]:
+def _tolerances(rtol: Any = 1e-7, atol: Any = 0, *rest: Any, **others: Any) -> tuple[float, float]:
     """Those of assert_allclose, if they are plain numbers that a float32 holds."""
     plain = type(rtol) in (float, int) and type(atol) in (float, int)
-    plain &= others.keys() <= {"equal_nan", "err_msg", "verbose"}
+    plain &= len(rest) <= 3 and others.keys() <= {"equal_nan", "err_msg", "verbose"}
     return (rtol, atol) if plain and 0 <= rtol < 1e38 and 0 <= atol < 1e38 else (0, 0)
 
 

@@ -1,5 +1,6 @@
 """The pytest plugin. Loading it imports neither NumPy nor CUDA."""
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Sequence
@@ -22,11 +23,16 @@ class _NotRewritten:
     ) -> ModuleSpec | None:
         return PathFinder.find_spec(name, path) if name.startswith("devarray.") else None
 
+    @classmethod
+    def uninstall(cls) -> None:
+        with contextlib.suppress(ValueError):  # a test or plugin may have restored the list
+            sys.meta_path.remove(cls)
+
 
 def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
     if config := pluginmanager.get_plugin("pytestconfig"):
         sys.meta_path.insert(0, _NotRewritten)
-        config.add_cleanup(lambda: sys.meta_path.remove(_NotRewritten))
+        config.add_cleanup(_NotRewritten.uninstall)
     # Not through `pytest_plugins`: a second run in this process would warn of each part.
     for part in _PARTS:
         pluginmanager.register(importlib.import_module(f"{__name__}.{part}"))

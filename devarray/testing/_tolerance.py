@@ -116,9 +116,15 @@ _PLAIN = float, int
 _remembered = functools.lru_cache(256, typed=True)(_checked)
 
 
+def default_tolerance(actual: np.dtype, expected: np.dtype, equal_nan: bool) -> Tolerance:
+    if actual.kind == "T":  # it may not be hashable
+        return Tolerance(0.0, 0.0, equal_nan)
+    return _default_tolerance(actual, expected, equal_nan)
+
+
 @functools.lru_cache(256)
 @np.errstate(all="ignore")
-def default_tolerance(actual: np.dtype, expected: np.dtype, equal_nan: bool) -> Tolerance:
+def _default_tolerance(actual: np.dtype, expected: np.dtype, equal_nan: bool) -> Tolerance:
     name = actual.type.__name__
     rtol, atol = _DEFAULTS.get(name, (0.0, 0.0))
     if name.startswith("float") and actual.itemsize == 1 and expected.itemsize > 1:
