@@ -13,7 +13,7 @@ import itertools
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, TypeVar, TypeVarTuple
+from typing import TypeVar, TypeVarTuple
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -88,17 +88,17 @@ class Heap:
         try:
             frame = sys._getframe(depth)
         except ValueError:  # C code is the caller, as when a thread starts
-            frame = sys._getframe()
+            frame = sys._getframe(1)
         layout = plan.layout
         if (
             plan.carved
             and (resource is None or resource is PLAIN_MEMORY)
             and not self._holds.active
         ):
-            data: Any
+            data: bytes | np.ndarray
             more: tuple[Span, ...] = ()
-            if type(values) is not np.ndarray:
-                data = repeated(values or plan.poison, 0, layout.nbytes)  # type: ignore[arg-type]
+            if not isinstance(values, np.ndarray):
+                data = repeated(values or plan.poison, 0, layout.nbytes)
             else:
                 data = opaque(values) if layout.is_record else values
                 if readonly:
