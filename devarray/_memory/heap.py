@@ -13,7 +13,7 @@ import itertools
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -95,7 +95,7 @@ class Heap:
             and (resource is None or resource is PLAIN_MEMORY)
             and not self._holds.active
         ):
-            data: bytes | np.ndarray
+            data: Any  # bytes or an array, for the `store` that takes it
             more: tuple[Span, ...] = ()
             if not isinstance(values, np.ndarray):
                 data = repeated(values or plan.poison, 0, layout.nbytes)
