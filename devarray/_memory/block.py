@@ -89,6 +89,13 @@ class Block(weakref.ref):
         )
         return [*(span for span in zip(edges, self.guards, strict=True) if span[1]), *self.more]
 
+    @property
+    def placed_guards(self) -> list[tuple[int, bytes]]:
+        """The address and the bytes of each guard that it has."""
+        front, back = self.guards
+        both = (self.start, front), (self.address + self.layout.high, back)
+        return [guard for guard in both if guard[1]]
+
     def require_memory(self) -> None:
         if self.state is RELEASED:
             raise ValueError(

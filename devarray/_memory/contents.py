@@ -60,7 +60,7 @@ def read(
         if layout.nbytes:
             copies.download(gpu, address, layout, host, held=False)
         return host, True
-    if size > copies.WORTH_A_CALL and not copies.fits_one_fetch(size, layout.nbytes):
+    if not copies.fits_one_fetch(size, layout.nbytes):
         host = layout.empty() if out is None else out
         return host, _read_beside_guards(gpu, block, address, layout, host)
     buffer = gpu.staging.take(size)
@@ -84,7 +84,10 @@ def _read_beside_guards(
     span, buffer = layout.high - layout.low, gpu.staging.take(SMALL_BUFFER)
     try:
         try:
-            end = damage.fetch_guards(gpu, block, buffer, 0)
+            end = 0
+            for place, guard in block.placed_guards:
+                copies.start(gpu, buffer.address + end, place, len(guard))
+                end += len(guard)
             if is_small := span <= copies.WORTH_A_CALL:
                 copies.start(gpu, buffer.address + end, address + layout.low, span)
                 image = layout.over(buffer.view, end - layout.low)
@@ -94,7 +97,7 @@ def _read_beside_guards(
             ok(gpu.finish())
         if is_small:
             opaque(host)[...] = image
-        if not damage.has_guards(block, buffer, 0):
+        if buffer.raw[:end] != b"".join(block.guards):
             return False
     finally:
         gpu.staging.give(buffer)

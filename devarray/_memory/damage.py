@@ -9,8 +9,7 @@ import numpy as np
 from devarray._cuda import copies
 from devarray._cuda.copies import WORTH_A_CALL
 from devarray._cuda.devices import Gpu
-from devarray._cuda.driver import ok
-from devarray._cuda.staging import SMALL_BUFFER, Pinned
+from devarray._cuda.staging import Pinned
 from devarray._layout import BYTE, Layout
 from devarray._memory.block import Block
 from devarray._memory.plan import CLOSED, NO_GUARDS, READ_ONLY, WRAPPED, Span
@@ -39,22 +38,6 @@ def changed(blocks: list[Block], buffer: Pinned, shift: int) -> list[Block]:
             if any(part.pitch or not held.startswith(elements) for part, held in block.more):
                 found.append(block)
     return found
-
-
-def fetch_guards(gpu: Gpu, block: Block, buffer: Pinned, at: int) -> int:
-    """Start to download both guards, to the buffer from `at` on. Returns where they end."""
-    front, back = block.plan.front, block.plan.back
-    if front:
-        copies.start(gpu, buffer.address + at, block.start, front)
-    if back:
-        copies.start(gpu, buffer.address + at + front, block.address + block.layout.high, back)
-    return at + front + back
-
-
-def has_guards(block: Block, buffer: Pinned, at: int) -> bool:
-    """Whether the guards that were fetched to `at` are as they should be."""
-    expected = block.guards[0] + block.guards[1]
-    return bool(buffer.raw[at : at + len(expected)] == expected)
 
 
 def suspects(gpu: Gpu, blocks: Iterable[Block], content_limit: float) -> list[Block]:
@@ -103,21 +86,13 @@ def _among_small(gpu: Gpu, blocks: list[Block]) -> list[Block]:
 
 def _among_large(gpu: Gpu, blocks: list[Block]) -> list[Block]:
     """Those with changed guards, which are all that is downloaded."""
-    together = SMALL_BUFFER // max(block.plan.front + block.plan.back for block in blocks)
-    found, buffer = [], gpu.staging.take(SMALL_BUFFER)
-    try:
-        for first in range(0, len(blocks), together):
-            batch, offsets = blocks[first : first + together], [0]
-            try:
-                for block in batch:
-                    offsets.append(fetch_guards(gpu, block, buffer, offsets[-1]))
-            finally:
-                ok(gpu.finish())
-            fetched = zip(batch, offsets, strict=False)
-            found += [block for block, at in fetched if not has_guards(block, buffer, at)]
-    finally:
-        gpu.staging.give(buffer)
-    return found
+    guards = [(block, *guard) for block in blocks for guard in block.placed_guards]
+    fetched = copies.gather(gpu, [(address, len(guard)) for _, address, guard in guards])
+    return [
+        block
+        for (buffer, at), (block, _, guard) in zip(fetched, guards, strict=True)
+        if buffer.raw[at : at + len(guard)] != guard
+    ]
 
 
 def _chunks(span: Span) -> Iterator[tuple[int, Layout, np.ndarray]]:

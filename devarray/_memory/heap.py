@@ -194,11 +194,8 @@ class Heap:
 
     @change
     def _send_guards(self, block: Block) -> None:
-        front, back = block.guards
-        if front:
-            self.gpu.outbox.send(block.start, front)
-        if back:
-            self.gpu.outbox.send(block.address + block.layout.high, back)
+        for address, guard in block.placed_guards:
+            self.gpu.outbox.send(address, guard)
 
     def _write_values(self, block: Block, values: np.ndarray | bytes) -> None:
         """Only an upload waits. All else shares the wait at the first export."""
@@ -401,7 +398,7 @@ class Heap:
     def _wait(self, block: Block | None, stream: int | None, previous: int) -> None:
         """A wait that the caller asked for, after which dropped memory may go."""
         reclaimer, waits = self._reclaimer, self._waits
-        if reclaimer.ended and reclaimer.loose:  # blocks in slabs are counted when a slab fills up
+        if reclaimer.ended and reclaimer.loose:  # blocks in slabs can wait for the next export
             reclaimer.settle()
         if stream is None or (waits.unready and block in waits.unready):
             stream, quarantine = None, reclaimer.quarantine
