@@ -117,21 +117,19 @@ _remembered = functools.lru_cache(256, typed=True)(_checked)
 
 
 def default_tolerance(actual: np.dtype, expected: np.dtype, equal_nan: bool) -> Tolerance:
-    if actual.kind == "T":  # it may not be hashable
-        return Tolerance(0.0, 0.0, equal_nan)
-    return _default_tolerance(actual, expected, equal_nan)
-
-
-@functools.lru_cache(256)
-@np.errstate(all="ignore")
-def _default_tolerance(actual: np.dtype, expected: np.dtype, equal_nan: bool) -> Tolerance:
     name = actual.type.__name__
-    rtol, atol = _DEFAULTS.get(name, (0.0, 0.0))
     if name.startswith("float") and actual.itemsize == 1 and expected.itemsize > 1:
-        # torch asks for equality, which an unrounded reference cannot give. Allow one step.
-        values = np.arange(256, dtype=np.uint8).view(actual).astype(float)
-        rtol, atol = float(values[values > 1].min() - 1), float(values[values > 0].min())
-    return Tolerance(rtol, atol, equal_nan)
+        # torch asks for equality, which an unrounded reference cannot give.
+        return Tolerance(*_one_step(actual), equal_nan)
+    return Tolerance(*_DEFAULTS.get(name, (0.0, 0.0)), equal_nan)
+
+
+@functools.cache
+@np.errstate(all="ignore")
+def _one_step(float8: np.dtype) -> tuple[float, float]:
+    """The rtol and atol that allow a neighbouring value."""
+    values = np.arange(256, dtype=np.uint8).view(float8).astype(float)
+    return float(values[values > 1].min() - 1), float(values[values > 0].min())
 
 
 def _amount(name: str, value: Any) -> float:
