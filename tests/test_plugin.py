@@ -332,3 +332,18 @@ def test_spread_needs_neither_workers_nor_a_gpu(run_pytest, no_gpu):
 
 def test_simulate_works_when_no_real_device_is_visible(run_pytest, no_gpu):
     run_pytest("def test_it(cuda_stream): pass", "--devarray-simulate").assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize("options", [(), ("--devarray-as-cupy",), ("--devarray-allocator",)])
+def test_a_run_ends_well_after_a_test_has_removed_our_finders(options, run_pytest):
+    source = """
+        import sys
+
+        def test_restores_the_import_system():
+            ours = [f for f in sys.meta_path if f.__module__.startswith("devarray.")]
+            assert ours
+            sys.meta_path[:] = [f for f in sys.meta_path if f not in ours]
+    """
+    result = run_pytest(source, *options)
+    result.assert_outcomes(passed=1)
+    assert result.ret == 0

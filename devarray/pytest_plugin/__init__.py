@@ -1,12 +1,12 @@
 """The pytest plugin. Loading it imports neither NumPy nor CUDA."""
 
-import contextlib
 import importlib
-import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 
 import pytest
+
+from devarray.pytest_plugin._finders import install_finder
 
 _PARTS = ("_options", "_gpu", "_fixtures", "_summary", "_xdist", "_spread", "_after_test")
 
@@ -23,16 +23,10 @@ class _NotRewritten:
     ) -> ModuleSpec | None:
         return PathFinder.find_spec(name, path) if name.startswith("devarray.") else None
 
-    @classmethod
-    def uninstall(cls) -> None:
-        with contextlib.suppress(ValueError):  # a test or plugin may have restored the list
-            sys.meta_path.remove(cls)
-
 
 def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
     if config := pluginmanager.get_plugin("pytestconfig"):
-        sys.meta_path.insert(0, _NotRewritten)
-        config.add_cleanup(_NotRewritten.uninstall)
+        install_finder(config, _NotRewritten)
     # Not through `pytest_plugins`: a second run in this process would warn of each part.
     for part in _PARTS:
         pluginmanager.register(importlib.import_module(f"{__name__}.{part}"))

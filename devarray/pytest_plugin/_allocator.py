@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 import devarray
+from devarray.pytest_plugin._finders import install_finder
 
 if TYPE_CHECKING:
     from cuda.core import Device, MemoryResource
@@ -23,9 +24,7 @@ def check_allocations(config: pytest.Config) -> None:
         if module := sys.modules.get(name):
             change(module)
         else:
-            finder = _AfterImport(name, change)
-            sys.meta_path.insert(0, finder)
-            config.add_cleanup(functools.partial(sys.meta_path.remove, finder))
+            install_finder(config, _AfterImport(name, change))
 
 
 def _in_cuda_core(

@@ -14,6 +14,8 @@ from typing import NoReturn
 
 import pytest
 
+from devarray.pytest_plugin._finders import install_finder
+
 _SHIM = str(Path(__file__).with_name("shim"))
 # An import statement, or a call such as find_spec("cupy").
 _LOOKS_FOR_CUPY = re.compile(
@@ -47,8 +49,7 @@ def stand_in_for_cupy(config: pytest.Config, patch: pytest.MonkeyPatch) -> None:
     for name, source in suspects.items():
         if _LOOKS_FOR_CUPY.search(source):
             raise _too_late(config, f"{name} is already imported, and may have looked for CuPy")
-    sys.meta_path.insert(0, _Finder)
-    config.add_cleanup(lambda: sys.meta_path.remove(_Finder))
+    install_finder(config, _Finder)
     patch.setattr(sys, "path", [_SHIM, *sys.path])
     if not present:
         config.add_cleanup(_step_down)
