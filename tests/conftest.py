@@ -36,6 +36,16 @@ def _current_device(cuda_device):
 
 
 @pytest.fixture
+def address(cuda_device, cuda_stream):
+    """Eight zero bytes of pool memory, which every context of the device can reach."""
+    with cuda_device.allocate(8, stream=cuda_stream) as buffer:
+        buffer.fill(0, stream=cuda_stream)
+        cuda_stream.sync()
+        yield int(buffer.handle)
+        cuda_device.sync()
+
+
+@pytest.fixture
 def run_pytest(pytester):
     """Run a test file in a new pytest process, with the usual imports in place.
 

@@ -22,15 +22,6 @@ def test_the_simulated_tests_pass_on_a_machine_with_a_gpu(monkeypatch):
     assert subprocess.run(command).returncode == 0
 
 
-@pytest.fixture
-def address(cuda_device, cuda_stream):
-    with cuda_device.allocate(8, stream=cuda_stream) as buffer:
-        buffer.fill(0, stream=cuda_stream)
-        cuda_stream.sync()
-        yield int(buffer.handle)
-        cuda_device.sync()
-
-
 @simulated
 def test_work_runs_only_when_something_waits_for_it(address, cuda_stream_factory):
     writer, reader = cuda_stream_factory(), cuda_stream_factory()

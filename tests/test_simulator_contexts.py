@@ -12,15 +12,6 @@ pytestmark = pytest.mark.simulated
 
 
 @pytest.fixture
-def address(cuda_device, cuda_stream):
-    """Pool memory, which every context of the device can reach."""
-    with cuda_device.allocate(8, stream=cuda_stream) as buffer:
-        buffer.fill(0, stream=cuda_stream)
-        cuda_stream.sync()
-        yield int(buffer.handle)
-
-
-@pytest.fixture
 def green(cuda_device):
     groups, _ = cuda_device.resources.sm.split(SMResourceOptions(count=16))
     return cuda_device.create_context(ContextOptions(resources=groups[:1]))
