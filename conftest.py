@@ -31,8 +31,19 @@ def pytest_report_header():
     return f"this suite runs on {'the simulator' if simulated else 'the GPU'}"
 
 
+# The examples stay free of our helpers and markers, for users to copy.
+
+
+def pytest_collect_file(file_path):
+    if file_path.parent.name == "examples" and devarray.simulator.installed_devices():
+        import cuda.core
+        import simulated_kernels
+
+        cuda.core.Program, cuda.core.launch = simulated_kernels.Program, simulated_kernels.launch
+
+
 def pytest_itemcollected(item):
-    if item.path.parent.name == "examples":  # they stay free of our markers, for users to copy
+    if item.path.name == "test_cuda_compute.py":
         item.add_marker(pytest.mark.real_gpu)
 
 

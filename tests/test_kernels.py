@@ -5,33 +5,28 @@ import re
 import numpy as np
 import pytest
 from cuda.bindings import driver as cu
-from cuda.core import LaunchConfig, Program, ProgramOptions, launch
-from support import HERE, memcpy, ok
+from kernel_support import Kernels, kernels
+from support import memcpy, ok
 
 import devarray
 from devarray import DeviceArray, MemoryCheckError, testing
 from devarray.testing import HoldTimeoutWarning, assert_array_equal, hold
 
-pytestmark = pytest.mark.real_gpu
 HOST = np.arange(1, 1001, dtype="f4")
 MATRIX = HOST[:40].reshape(5, 8)
 ONE_WORKER = ["-p", "xdist", "-n1"]
 
 
-def launcher(device):
-    source = (HERE / "kernels.cu").read_text(encoding="utf-8")
-    code = Program(source, "c++", ProgramOptions(arch=f"sm_{device.arch}")).compile("cubin")
-
+def launcher(kernels):
     def run(name, x, y, stream, *sizes):
-        config = LaunchConfig(grid=4, block=256)
-        launch(stream, config, code.get_kernel(name), x, y, *sizes or [np.int32(HOST.size)])
+        kernels.launch(name, stream, x, y, *sizes or [np.int32(HOST.size)], grid=4, block=256)
 
     return run
 
 
 @pytest.fixture(scope="module")
 def run(cuda_device):
-    return launcher(cuda_device)
+    return launcher(kernels)
 
 
 def ordinary_test(run, kernel, stream, launch_stream=None):
@@ -92,8 +87,8 @@ def test_a_launch_on_the_wrong_stream(run, cuda_stream, cuda_any_stream):
         ordinary_test(run, "correct", cuda_stream, cuda_any_stream)
 
 
-def test_loading_a_kernel_during_a_hold_does_not_hang(cuda_device, cuda_stream):
-    fresh = launcher(cuda_device)
+def test_loading_a_kernel_during_a_hold_does_not_hang(cuda_stream):
+    fresh = launcher(Kernels())
     with pytest.warns(HoldTimeoutWarning), hold(cuda_stream, timeout=0.3):
         ordinary_test(fresh, "correct", cuda_stream)
 
@@ -350,6 +345,7 @@ def test_the_allocator_option_places_scratch_strictly(run_pytest):
     result.stdout.fnmatch_lines(["*ILLEGAL_ADDRESS: a kernel*"])
 
 
+@pytest.mark.real_gpu
 def test_the_allocator_option_checks_real_cupy(run_pytest):
     pytest.importorskip("cupy")
     source = """
