@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 from kernel_support import Kernels, kernels
+from plugin_support import reports
 from support import memcpy, ok
 
 import devarray
@@ -93,28 +94,23 @@ def test_loading_a_kernel_during_a_hold_does_not_hang(cuda_stream):
         ordinary_test(fresh, "correct", cuda_stream)
 
 
-def test_a_library_that_keeps_its_argument(run_pytest):
+def test_a_kept_argument_and_a_fault_each_fail_their_own_test(run_pytest):
     source = """
         from test_kernels import HOST, run
         cache = []
 
         @pytest.mark.parametrize("keeps", [True, False])
-        def test_it(keeps, run, cuda_stream):
+        def test_library(keeps, run, cuda_stream):
             x, y = DeviceArray.from_numpy(HOST), DeviceArray.empty(1000, "f4")
             run("correct", x.data_ptr(), y.data_ptr(), cuda_stream)
             cache.extend([x] * keeps)
-    """
-    run_pytest(source, "--devarray-leaks").assert_outcomes(passed=1, failed=1)
 
-
-def test_a_faulting_kernel_fails_its_own_test(run_pytest):
-    source = """
-        from test_kernels import run
         def test_faults(run, cuda_stream): run("correct", 8, 8, cuda_stream)
     """
-    result = run_pytest(source)
-    result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["*ILLEGAL_ADDRESS: a kernel*"])
+    result = run_pytest(source, "--devarray-leaks")
+    result.assert_outcomes(passed=1, failed=2)
+    assert failures(result) == {"library[True]", "faults"}
+    assert "ILLEGAL_ADDRESS: a kernel" in reports(result)["test_faults"]
 
 
 def test_dropping_during_graph_capture(cuda_device):
@@ -130,7 +126,7 @@ def failures(result):
     return set(re.findall(r"^FAILED \S+::test_(\S+)", str(result.stdout), re.M))
 
 
-# Strict checks. A fault ruins the context, so each of these runs in a child.
+# Strict checks. A fault ruins the context, so those that cause one run in a child.
 
 
 @pytest.mark.parametrize("kernel", ["discards_the_next", "discards_the_prior"])
@@ -138,62 +134,48 @@ def test_default_checks_cannot_see_a_discarded_read(run, kernel, cuda_stream):
     ordinary_test(run, kernel, cuda_stream)
 
 
+def kept_pointer_test(run, lose, stream, late):
+    x, y = DeviceArray.from_numpy(HOST), DeviceArray.empty(1000, "f4")
+    arguments = "correct", x.data_ptr(), y.data_ptr(), stream
+    run(*arguments)
+    if lose == "close":
+        x.close()
+    else:
+        del x
+        y.to_numpy()
+    if late:
+        run(*arguments)
+    assert_array_equal(y, 2 * HOST)
+
+
 @pytest.mark.parametrize(
-    ("level", "kernel"),
+    ("level", "strays", "losses"),
     [
-        ("strict", "discards_the_next"),
-        ("strict-start", "discards_the_prior"),
-        ("strict", "writes_far_away"),
-        ("strict", "wraps_an_index"),
+        ("strict", ["discards_the_next", "wraps_an_index"], ["close", "drop"]),
+        ("strict-start", ["discards_the_prior"], []),
     ],
+    ids=["strict", "strict-start"],
 )
-def test_strict_checks_make_a_stray_access_fault(run_pytest, level, kernel):
-    source = f"""
-        from test_kernels import ordinary_test, run
-        def test_twin(run, cuda_stream): ordinary_test(run, "correct", cuda_stream)
-        def test_bug(run, cuda_stream): ordinary_test(run, "{kernel}", cuda_stream)
-    """
-    result = run_pytest(source, f"--devarray-checks={level}")
-    result.assert_outcomes(passed=1, failed=1)
-    assert failures(result) == {"bug"}
-    report = ["*ILLEGAL_ADDRESS: a kernel*", "*x = DeviceArray.from_numpy*", "*compute-sanitizer*"]
-    result.stdout.fnmatch_lines(report)
-
-
-@pytest.mark.parametrize("lose", ["x.close()", "del x; y.to_numpy()"])
-def test_strict_checks_make_a_kept_pointer_fault(run_pytest, lose):
-    source = f"""
-        from test_kernels import HOST, run
-
-        @pytest.mark.parametrize("late", [False, True])
-        def test_launch(late, run, cuda_stream):
-            x, y = DeviceArray.from_numpy(HOST), DeviceArray.empty(1000, "f4")
-            arguments = "correct", x.data_ptr(), y.data_ptr(), cuda_stream
-            run(*arguments)
-            {lose}
-            if late:
-                run(*arguments)
-            testing.assert_array_equal(y, 2 * HOST)
-    """
-    result = run_pytest(source, "--devarray-checks=strict")
-    result.assert_outcomes(passed=1, failed=1)
-    assert failures(result) == {"launch[True]"}
-    result.stdout.fnmatch_lines(["*ILLEGAL_ADDRESS: a kernel*"])
-
-
-@pytest.mark.parametrize("level", ["strict", "strict-start"])
-def test_strict_checks_keep_the_others_and_lose_one_test_to_a_fault(run_pytest, level):
-    bugs = ["writes_far_away", "skips_the_last", "writes_past_end", "writes_before"]
-    bugs += ["overwrites_input"]
-    source = f"""
-        from test_kernels import ordinary_test, run
-
-        @pytest.mark.parametrize("kernel", {[*bugs, "correct"]})
-        def test_kernel(kernel, run, cuda_stream): ordinary_test(run, kernel, cuda_stream)
-    """
+def test_strict_checks_add_faults_that_cost_one_test_each(run_pytest, level, strays, losses):
+    # `correct` follows a fault. The last test faults too, which saves starting one more worker.
+    found_by_default = ["skips_the_last", "writes_past_end", "writes_before", "overwrites_input"]
+    calls = {
+        kernel: f"ordinary_test(run, '{kernel}', cuda_stream)"
+        for kernel in ["writes_far_away", "correct", *found_by_default, *strays]
+    }
+    for lose in losses:
+        calls[f"before_{lose}"] = f"kept_pointer_test(run, '{lose}', cuda_stream, late=False)"
+        calls[f"after_{lose}"] = f"kept_pointer_test(run, '{lose}', cuda_stream, late=True)"
+    source = "from test_kernels import kept_pointer_test, ordinary_test, run\n" + "".join(
+        f"def test_{name}(run, cuda_stream): {call}\n" for name, call in calls.items()
+    )
     result = run_pytest(source, f"--devarray-checks={level}", *ONE_WORKER)
-    result.assert_outcomes(passed=1, failed=len(bugs))
-    assert failures(result) == {f"kernel[{bug}]" for bug in bugs}
+    faults = ["writes_far_away", *strays, *(f"after_{lose}" for lose in losses)]
+    assert failures(result) == {*faults, *found_by_default}
+    assert result.parseoutcomes()["passed"] == 1 + len(losses)
+    report = r"(?s)ILLEGAL_ADDRESS: a kernel.*= DeviceArray\.from_numpy.*compute-sanitizer"
+    for name in faults:
+        assert re.search(report, reports(result)[f"test_{name}"]), name
 
 
 # Matrices and layouts
@@ -231,13 +213,13 @@ def test_each_layout_bug_fails_in_its_own_layouts(run_pytest):
     bugs = {
         "assumes_dense_rows": ["padded-rows", "far-apart"],
         "has_32_bit_offsets": ["far-apart"],
-        "checks_only_x": ["rest-misaligned"],
         "checks_only_y": ["first-misaligned"],
+        "checks_only_x": ["rest-misaligned"],  # last, as a test after a fault needs a new worker
     }
     source = "from test_kernels import matrix_test, run\n" + "".join(
         f"def test_{kernel}(run, cuda_stream, cuda_any_layout):\n"
         f"    matrix_test(run, '{kernel}', cuda_stream, cuda_any_layout)\n"
-        for kernel in ["strided", *bugs, "vectorised"]
+        for kernel in ["strided", "vectorised", *bugs]
     )
     result = run_pytest(source, *ONE_WORKER)
     assert failures(result) == {f"{bug}[{layout}]" for bug in bugs for layout in bugs[bug]}
