@@ -1,31 +1,30 @@
-"""DeviceArray: a lease on memory, an address in it, and a layout."""
+"""DeviceArray: a small CUDA array. It holds the memory, and NumPy does the arithmetic."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn, Self, SupportsIndex, TypeVar
 
 import numpy as np
 from cuda.core import Device, MemoryResource, Stream
 from numpy.typing import ArrayLike, DTypeLike
 
-from devarray import _layout, _settings, _values, _views
+from devarray import _settings, _values, _views
+from devarray._cuda import copies
 from devarray._cuda.devices import DeviceLike
 from devarray._cuda.driver import DURING_CAPTURE
 from devarray._cuda.pointers import CPU, CUDA
-from devarray._cuda.streams import WHOLE_DEVICE, StreamLike, StreamRef, stream_for
+from devarray._cuda.streams import WHOLE_DEVICE, StreamLike, StreamRef, default_stream, stream_for
 from devarray._errors import CaptureError
 from devarray._exchange import array_interface, dlpack, foreign
-from devarray._layout import Layout, address_of, dense, parse_dtype, parse_shape
-from devarray._memory.block import Block, Lease
+from devarray._layout import Layout, address_of, dense, has_gaps, order_of, parse_dtype, parse_shape
+from devarray._memory import holds, waits
+from devarray._memory.block import Block, Placement, callers_origin
+from devarray._memory.guards import Plan, dense_plan
+from devarray._memory.heap import UNFILLED, Heap, Values
 from devarray._memory.heaps import heaps
-from devarray._memory.placements import Loan
-from devarray._memory.plan import Alignment, dense_plan, plan_for
 
 Shape = int | tuple[int, ...] | list[int]
 Axes = SupportsIndex | Sequence[SupportsIndex] | None
 Array = TypeVar("Array", bound="DeviceArray")
-
-_new = object.__new__
 
 
 class Flags(NamedTuple):
@@ -45,29 +44,26 @@ class DeviceArray:
     """An array in CUDA memory. It moves data and hands out pointers; NumPy does the arithmetic."""
 
     __module__ = "devarray"
-    __slots__ = ("_block", "_lease", "_address", "_layout", "_readonly", "_base", "__weakref__")
+    __slots__ = (
+        "_heap", "_block", "_lease", "_stream", "_address", "_layout", "_readonly", "_owns",
+        "_base", "__weakref__",
+    )  # fmt: skip
 
-    _block: Block | None  # None once closed
-    _lease: Lease | Block
-    _address: int
+    _heap: Heap
+    _block: Block | None  # the allocation that it lies in; None once closed
+    # Keeps the block's memory. Never put it in a local variable, which a traceback would keep.
+    _lease: object
+    _stream: StreamRef
+    _address: int  # of the first element
     _layout: Layout
     _readonly: bool
-    # For a view, the array that it came from. Otherwise, whether this one owns its memory.
-    _base: "DeviceArray | bool"
+    _owns: bool
+    _base: "DeviceArray | None"
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError(
             "make a DeviceArray with DeviceArray.from_numpy(), empty(), zeros() or full()"
         )
-
-    def _bind(self, block: Block, readonly: bool = False, owns: bool = True) -> Self:
-        """Become the array of a whole block."""
-        self._block = self._lease = block
-        self._address = block.address
-        self._layout = block.layout
-        self._readonly = readonly
-        self._base = owns
-        return self
 
     # Making
 
@@ -83,10 +79,10 @@ class DeviceArray:
     ) -> Self:
         """Copy `array` to the device. F order is kept; any other layout becomes C order."""
         host = array if type(array) is np.ndarray else _values.host_array(array, "from_numpy")
-        plan = dense_plan(host.shape, host.dtype, "F" if host.flags.fnc else "C")
-        self, ref = _new(cls), stream_for(stream, device)
-        block = heaps[ref.gpu].allocate(self, ref, plan, host, memory_resource, readonly)
-        return self._bind(block, bool(readonly))
+        plan = dense_plan(host.shape, host.dtype, order_of(host))
+        return allocate(
+            cls, plan, host, stream_for(stream, device), memory_resource, bool(readonly)
+        )
 
     @classmethod
     def empty(
@@ -101,8 +97,7 @@ class DeviceArray:
     ) -> Self:
         """An array that holds poison until something writes to it."""
         plan = dense_plan(parse_shape(shape), parse_dtype(dtype), order)
-        self, ref = _new(cls), stream_for(stream, device)
-        return self._bind(heaps[ref.gpu].allocate(self, ref, plan, None, memory_resource))
+        return allocate(cls, plan, None, stream_for(stream, device), memory_resource)
 
     @classmethod
     def zeros(
@@ -117,8 +112,7 @@ class DeviceArray:
     ) -> Self:
         """An array whose bytes are all zero."""
         plan = dense_plan(parse_shape(shape), parse_dtype(dtype), order)
-        self, ref = _new(cls), stream_for(stream, device)
-        return self._bind(heaps[ref.gpu].allocate(self, ref, plan, b"\0", memory_resource))
+        return allocate(cls, plan, b"\0", stream_for(stream, device), memory_resource)
 
     @classmethod
     def full(
@@ -135,14 +129,15 @@ class DeviceArray:
         """An array of one value, which must fit the dtype."""
         plan = dense_plan(parse_shape(shape), parse_dtype(dtype), order)
         element = _values.element_for(fill_value, plan.layout.dtype, "full").tobytes()
-        self, ref = _new(cls), stream_for(stream, device)
-        return self._bind(heaps[ref.gpu].allocate(self, ref, plan, element, memory_resource))
+        return allocate(cls, plan, element, stream_for(stream, device), memory_resource)
 
     # Borrowing
 
     @classmethod
     def from_cuda_array_interface(cls, obj: Any, *, stream: StreamLike | None = None) -> Self:
         """Wrap the memory of `obj` without copying it."""
+        if isinstance(obj, DeviceArray):
+            return cls._borrow_own(obj, stream)
         try:
             interface = obj.__cuda_array_interface__
         except AttributeError as error:
@@ -150,18 +145,14 @@ class DeviceArray:
                 f"{type(obj).__name__} has no __cuda_array_interface__; "
                 "use from_dlpack(), or from_numpy() for host data"
             ) from error
-        memory = array_interface.parse(interface)
-        if not (isinstance(obj, DeviceArray)):
-            return cls._borrow(memory, obj, stream)
-        with obj._view(0, obj._layout)._temporary() as view:  # the memory must survive obj.close()
-            return cls._borrow(memory, view, stream)
+        return cls._borrow(array_interface.parse(interface), obj, stream)
 
     @classmethod
     def from_dlpack(cls, obj: object, *, stream: StreamLike | None = None) -> Self:
         """Wrap the memory of a DLPack object or capsule without copying it."""
+        if isinstance(obj, DeviceArray):
+            return cls._borrow_own(obj, stream)
         capsule, pending = dlpack.capsule_of(obj, stream)
-        if isinstance(obj, DeviceArray) and pending != WHOLE_DEVICE:
-            pending = obj._export_stream()  # during its capture, it could not order our stream
         tensor = dlpack.Tensor(capsule)
         self = cls._borrow(tensor.parse(pending), tensor, stream, BufferError)
         tensor.consume()
@@ -175,18 +166,38 @@ class DeviceArray:
         stream: StreamLike | None = None,
         error: type[Exception] = ValueError,
     ) -> Self:
-        address, layout, readonly, pending, stated_kind, _ = memory
+        address, layout = memory.address, memory.layout
         kind, ordinal, start, end = foreign.locate(memory, error)
-        self, ref, lender = _new(cls), stream_for(stream, ordinal), None
+        ref, ours = stream_for(stream, ordinal), None
         heap = heaps[ref.gpu]
         if layout.nbytes:
-            if lender := heap.block_at(address, start):
-                kind, own = lender.placement.kind, lender.layout
-                start, end = lender.address + own.low, lender.address + own.high
-            foreign.require_within(memory, start, end, bool(lender), error)
-        loan, kind = Loan(producer if layout.nbytes else None, lender), stated_kind or kind
-        block = heap.borrow(self, ref, layout, address, kind, loan, (start, end), pending)
-        return self._bind(block, readonly, False)
+            if ours := heap.block_at(address, start):  # the driver knows only its whole slab
+                start, end = ours.address + ours.layout.low, ours.address + ours.layout.high
+                kind = ours.placement.kind
+            foreign.require_within(memory, start, end, bool(ours), error)
+        placement = Placement(memory.kind or kind, borrowed=True, may_wait=True, prompt=True)
+        owner = producer if layout.nbytes else None
+        block = Block(Plan(layout, _settings.OFF), placement, owner, start, address + layout.low)
+        block.size, block.from_empty = end - start, bool(ours and ours.from_empty)
+        if layout.nbytes and memory.pending and not holds.follow(memory.pending, ref):
+            block.pending = memory.pending
+        lease = heap.borrow(block, ref, callers_origin(1))
+        return _bind(cls, heap, block, lease, ref, memory.readonly, owns=False)
+
+    @classmethod
+    def _borrow_own(cls, lender: "DeviceArray", stream: StreamLike | None) -> Self:
+        """One of our own arrays needs no protocol: this is a view of it on another stream."""
+        block, heap = lender._open(), lender._heap
+        ref = stream_for(stream, heap.gpu.ordinal if block.placement.kind == CUDA else None)
+        if ref.gpu is not heap.gpu:  # host or managed memory, for another device
+            memory = array_interface.parse(lender.__cuda_array_interface__)
+            return cls._borrow(memory._replace(layout=lender._layout), lender._view(), ref)
+        if lender.data_ptr() and not holds.follow(pending := lender._export_stream(), ref):
+            block.pending = pending
+        self = cls._as_view(lender)
+        self._stream, self._base = ref, None
+        self._lease = block.lease and block.lease(), heap.keep(ref)
+        return self
 
     # Moving
 
@@ -195,10 +206,9 @@ class DeviceArray:
     ) -> np.ndarray:
         """Wait for `stream`, by default the whole device, then check the array and copy it."""
         __tracebackhide__ = True
-        block, layout = self._block or self._open(), self._layout
-        host = None if out is None else _values.destination_for(out, layout)
-        handle = None if stream is None else stream_for(stream, block.heap.gpu.ordinal).handle
-        host = block.heap.read(block, self._address, layout, host, handle)
+        block, layout = self._open(), self._layout
+        host = layout.empty() if out is None else _values.destination_for(out, layout)
+        self._heap.read(block, self._stream, self._handle(stream), self._address, layout, host)
         if out is None:
             return host
         if not np.may_share_memory(out, host):
@@ -215,31 +225,41 @@ class DeviceArray:
     def fill(self, value: object) -> None:
         """Wait for the device, then overwrite the array with one value."""
         self._writable()
-        layout = self._layout
-        self._write(
-            _values.repeated(_values.element_for(value, layout.dtype, "fill"), layout.shape)
-        )
+        element = _values.element_for(value, self.dtype, "fill")
+        self._write(np.broadcast_to(element, self.shape))
 
     def copy(self) -> Self:
         """A writable array with its own memory, of the same kind and on the same stream."""
-        block = self._open()
-        return self._copy(self._layout.order, block.stream, block.placement.resource)
+        return self._copy(self._layout.order, self._stream, self._open().placement.resource)
 
-    def _copy(self, order: str, ref: StreamRef, resource: MemoryResource | None) -> Self:
-        block, duplicate = self._open(), _new(type(self))
-        plan = dense_plan(self._layout.shape, self._layout.dtype, order)
-        source = block, self._address, self._layout
-        return duplicate._bind(block.heap.copy(duplicate, ref, plan, resource, source))
+    def _copy(
+        self,
+        order: str,
+        ref: StreamRef,
+        resource: MemoryResource | None,
+        after: StreamLike | None = None,
+    ) -> Self:
+        block, plan = self._open(), dense_plan(self.shape, self.dtype, order)
+        waits.release_holds()  # or the copy itself would be made behind one
+        duplicate = allocate(type(self), plan, UNFILLED, ref, resource)
+        self._transfer(
+            after, copies.copy, duplicate._address, plan.layout, self._address, self._layout
+        )
+        duplicate._open().from_empty = block.from_empty
+        return duplicate
 
     def __setitem__(self, key: object, value: object) -> None:
         self._writable()
-        with DeviceArray.__getitem__(self, key)._temporary() as target:
+        target = DeviceArray.__getitem__(self, key)
+        try:
             target._assign(value)
+        finally:
+            target._let_go()  # or a kept traceback would keep the memory
 
     def _assign(self, value: object) -> None:
         if (source := as_device_array(value)) is not None:
             _values.require_match(source, self._layout, "assignment")
-            here, there = self._open().heap.gpu.ordinal, source._open().heap.gpu.ordinal
+            here, there = self._heap.gpu.ordinal, source._heap.gpu.ordinal
             if here != there:
                 raise ValueError(
                     f"assignment: the source is on device {there} but the array is on device "
@@ -253,38 +273,38 @@ class DeviceArray:
 
     def _write(self, source: "np.ndarray | DeviceArray", stream: StreamLike | None = None) -> None:
         """Store a source of the right shape and, but for byte order and padding, dtype."""
-        block, layout = self._writable(), self._layout
-        by_field = layout.is_record and shares_padding(block, layout.dtype)
+        block, address, layout = self._writable(), self._address, self._layout
+        by_field = shares_padding(block, layout.dtype)
+        if isinstance(source, DeviceArray) and (by_field or source.dtype != layout.dtype):
+            source = source.to_numpy(stream=stream).astype(layout.dtype, copy=False)
         if isinstance(source, DeviceArray):
-            if not by_field and source.dtype == layout.dtype:
-                return block.heap.assign(
-                    block, self._address, layout, source._address, source._layout
-                )
-            source = source.to_numpy().astype(layout.dtype, copy=False)
-        if by_field:
+            self._transfer(stream, copies.copy, address, layout, source._address, source._layout)
+        elif by_field:
             for name in layout.dtype.names or ():
                 DeviceArray.__getitem__(self, name)._write(source[name], stream)
-            return
-        handle = None if stream is None else stream_for(stream, block.heap.gpu.ordinal).handle
-        block.heap.write(block, self._address, layout, source, handle)
+        elif not (waits.holds and holds.write_behind(block, address, layout, source)):
+            self._transfer(stream, copies.upload, address, layout, source, False)
+        block.from_empty = False
+
+    def _transfer(self, stream: StreamLike | None, move: Callable[..., Any], *args: Any) -> Any:
+        """Wait for `stream`, by default the whole device, then call `move(gpu, *args)`."""
+        return self._heap.transfer(self._open(), self._stream, self._handle(stream), move, *args)
+
+    def _handle(self, stream: StreamLike | None) -> int:
+        return WHOLE_DEVICE if stream is None else stream_for(stream, self._heap.gpu.ordinal).handle
 
     # Owning
 
     def close(self) -> None:
         """Give the memory up. Views and capsules keep it alive; any other use is then a fault."""
         if (block := self._block) is not None:
-            self._block, self._base = None, self._base is True
-            block.heap.close(block, self._lease)
+            stream = self._stream
+            self._let_go()
+            self._heap.close(block, stream)
 
-    @contextlib.contextmanager
-    def _temporary(self) -> Iterator[Self]:
-        """For a view of our own, which must not hold the memory from a kept traceback."""
-        try:
-            yield self
-        except BaseException:
-            self._open().heap.end(self._lease)
-            self._block, self._base = None, False
-            raise
+    def _let_go(self) -> None:
+        self._block = self._lease = self._base = None
+        self._stream = default_stream(self._heap.gpu)
 
     def __enter__(self) -> Self:
         self._open()
@@ -299,7 +319,7 @@ class DeviceArray:
         return block
 
     def _writable(self) -> Block:
-        block = self._block or self._open()
+        block = self._open()
         if self._readonly:
             raise ValueError(f"the array {self._layout} is read-only; write to a .copy() of it")
         return block
@@ -312,12 +332,12 @@ class DeviceArray:
     @property
     def owns_data(self) -> bool:
         """False for views and borrowed arrays."""
-        return self._base is True
+        return self._owns
 
     @property
     def base(self) -> "DeviceArray | None":
         """The array that this is a view of."""
-        return None if isinstance(self._base, bool) else self._base
+        return self._base
 
     @property
     def readonly(self) -> bool:
@@ -379,12 +399,14 @@ class DeviceArray:
     @property
     def device(self) -> Device:
         """The cuda.core.Device that the array is on."""
-        return Device(self._open().heap.gpu.ordinal)
+        self._open()
+        return Device(self._heap.gpu.ordinal)
 
     @property
     def stream(self) -> Stream:
         """The cuda.core.Stream that consumers must order their work with."""
-        return self._open().stream.public()
+        self._open()
+        return self._stream.public()
 
     def __len__(self) -> int:
         if not self.shape:
@@ -394,28 +416,31 @@ class DeviceArray:
     def __repr__(self) -> str:
         if not hasattr(self, "_base"):  # pytest prints `self` when a constructor raises
             return "<DeviceArray, not initialised>"
-        if (block := self._block) is None:
+        if self.closed:
             return f"<DeviceArray {self._layout}, closed>"
         notes = [
-            f"on device {block.heap.gpu.ordinal} at {self._address:#x}",
-            f"stream {block.stream.handle:#x}",
+            f"on device {self._heap.gpu.ordinal} at {self._address:#x}",
+            f"stream {self._stream.handle:#x}",
             not self.flags.c_contiguous and f"strides {self.strides}",
             self._readonly and "read-only",
             self.base is not None and "view",
-            not block.placement.owned and "borrowed",
+            not (self if self._base is None else self._base)._owns and "borrowed",
         ]
         return f"<DeviceArray {self._layout} {', '.join(note for note in notes if note)}>"
 
     # Viewing
 
-    def _view(self, offset: int, layout: Layout, cls: type[Self] | None = None) -> Self:
-        block, view = self._open(), _new(cls or type(self))
-        view._block = block
-        view._lease = block.heap.claim(view, block)
-        view._address = self._address + offset
-        view._layout = layout
-        view._readonly = self._readonly
-        view._base = self if isinstance(self._base, bool) else self._base
+    @classmethod
+    def _as_view(cls, array: "DeviceArray") -> Self:
+        heap, block = array._heap, array._open()
+        view = _bind(cls, heap, block, array._lease, array._stream, array._readonly, owns=False)
+        view._address, view._layout = array._address, array._layout
+        view._base = array if array._base is None else array._base
+        return view
+
+    def _view(self, offset: int = 0, layout: Layout | None = None) -> Self:
+        view = self._as_view(self)
+        view._address, view._layout = self._address + offset, layout or self._layout
         return view
 
     def __getitem__(self, key: object) -> Self:
@@ -449,23 +474,20 @@ class DeviceArray:
 
     def view(self, dtype: DTypeLike | None = None) -> Self:
         """A view of the same bytes as another dtype."""
-        layout = self._layout
         return self._view(
-            0, layout if dtype is None else _views.retyped(layout, parse_dtype(dtype))
+            0, None if dtype is None else _views.retyped(self._layout, parse_dtype(dtype))
         )
 
     # Exporting
 
     def data_ptr(self) -> int:
         """The address of the first element, 0 if there is none. All our work on it has ended."""
-        block = self._block or self._open()
-        if block.seen != block.heap.inspector.round:
-            block.heap.expose(block)
+        self._heap.export(self._block or self._open(), self._stream)
         return self._address if self._layout.nbytes else 0
 
     def _export_stream(self) -> int:
         """The handle, never 0, of the stream that a consumer must wait for."""
-        return (self._block or self._open()).stream.handle
+        return self._stream.handle
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -474,9 +496,8 @@ class DeviceArray:
         )
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        block = self._block or self._open()
-        kind = block.placement.kind
-        return kind, block.heap.gpu.ordinal if kind == CUDA else 0
+        kind = self._open().placement.kind
+        return kind, self._heap.gpu.ordinal if kind == CUDA else 0
 
     def __dlpack__(
         self,
@@ -493,23 +514,27 @@ class DeviceArray:
         if device != own and copy is not False:
             host = self.to_numpy()
             layout = dense(host.shape, host.dtype, self._layout.order)
-            return dlpack.export(layout, address_of(host), device, versioned, False, True, host)[0]
+            return dlpack.export(layout, address_of(host), device, versioned, False, True, host)
         source = DeviceArray.copy(self) if copy else self
-        block = source._open()
-        heap = block.heap
-        host_may_read = own[0] != CUDA and stream is None and heap.may_be_in_use(block)
-        if host_may_read and not heap.wait_unless_capturing(self._export_stream()):
-            raise CaptureError(DURING_CAPTURE)
-        address, producer = source.data_ptr(), self._export_stream()
+        gpu, producer = self._heap.gpu, self._export_stream()
+        if own[0] != CUDA and stream is None:
+            source._wait_for_the_host(producer)
+        address = source.data_ptr()
         if consumer is not None and consumer != producer:
-            heap.order(producer, consumer)
+            waits.order(gpu, producer, consumer)
         device = source.__dlpack_device__() if copy else device
-        capsule, carrier = dlpack.export(
-            source._layout, address, device, versioned, source._readonly, bool(copy)
+        layout, readonly = source._layout, source._readonly
+        return dlpack.export(
+            layout, address, device, versioned, readonly, bool(copy), address and source._lease
         )
-        if address:
-            heap.claim(carrier, block)
-        return capsule
+
+    def _wait_for_the_host(self, producer: int) -> None:
+        """The host can read pinned and managed memory, and no stream orders it."""
+        block = self._open()
+        if block.exported or block.placement.borrowed or waits.holds:
+            if waits.is_capturing(self._heap.gpu, producer):
+                raise CaptureError(DURING_CAPTURE)
+            waits.for_device(self._heap.gpu)
 
     # Refusing
 
@@ -529,23 +554,43 @@ class DeviceArray:
         )
 
 
-def upload_as(
-    layout: Layout,
-    alignment: Alignment,
-    host: np.ndarray,
-    ref: StreamRef,
+def allocate(
+    cls: type[Array],
+    plan: Plan,
+    values: Values,
+    stream: StreamRef,
     resource: MemoryResource | None,
+    readonly: bool = False,
+) -> Array:
+    """An array with memory of its own."""
+    heap, origin = heaps[stream.gpu], callers_origin(2)
+    if waits.holds:
+        block, lease = holds.allocate(plan, values, stream, origin, resource, readonly)
+    else:
+        block, lease = heap.allocate(plan, values, stream, origin, resource, readonly)
+    return _bind(cls, heap, block, lease, stream, readonly, True)
+
+
+def _bind(
+    cls: type[Array],
+    heap: Heap,
+    block: Block,
+    lease: object,
+    stream: StreamRef,
     readonly: bool,
-) -> DeviceArray:
-    """A new array of any layout whose elements lie in evenly spaced runs."""
-    array, plan = _new(DeviceArray), plan_for(layout, _settings.policy.checks, alignment)
-    block = heaps[ref.gpu].allocate(array, ref, plan, host, resource, readonly)
-    return array._bind(block, readonly)
+    owns: bool,
+) -> Array:
+    """The array of a whole block."""
+    array = object.__new__(cls)
+    array._heap, array._block, array._lease = heap, block, lease
+    array._stream, array._address, array._layout = stream, block.address, block.layout
+    array._readonly, array._owns, array._base = readonly, owns, None
+    return array
 
 
 def shares_padding(block: Block, dtype: np.dtype) -> bool:
     """Whether the gaps in a record may hold other fields, as in a view of some fields."""
-    return _layout.has_gaps(dtype) and not (block.placement.owned and dtype == block.layout.dtype)
+    return has_gaps(dtype) and (block.placement.borrowed or dtype != block.layout.dtype)
 
 
 def came_from_empty(array: DeviceArray) -> bool:
@@ -559,7 +604,7 @@ def as_device_array(value: Any, cls: type[Array] = DeviceArray) -> Array | None:
         value._open()
         return value
     if isinstance(value, DeviceArray):
-        return value._view(0, value._layout, cls)  # type: ignore[return-value]
+        return cls._as_view(value)
     has_dlpack = hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != CPU
     try:
         interface = getattr(value, "__cuda_array_interface__", None)

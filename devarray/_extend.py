@@ -1,7 +1,7 @@
 """All that a layer over DeviceArray needs beyond the public names. devarray.cupy is one."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -13,32 +13,33 @@ from devarray._array import (
     Array,
     DeviceArray,
     Shape,
+    allocate,
     as_device_array,
     came_from_empty,
     shares_padding,
 )
 from devarray._compare import describe_unwritten, holds_poison, plainly_equal, poison_report
-from devarray._cuda import streams
-from devarray._cuda.devices import current_ordinal, gpu_for
+from devarray._cuda import copies, streams
+from devarray._cuda.devices import Gpu, current_ordinal, gpu_for
 from devarray._cuda.driver import ok, require_devices
-from devarray._cuda.elements import LARGEST_ELEMENT
-from devarray._cuda.sources import PLAIN_MEMORY, Resource
-from devarray._cuda.streams import StreamLike, stream_for, stream_handle
+from devarray._cuda.staging import SMALL_BUFFER as LARGEST_RANGE
+from devarray._cuda.streams import WHOLE_DEVICE, StreamLike, stream_for, stream_handle
 from devarray._errors import CudaError
 from devarray._exchange.foreign import Foreign
 from devarray._layout import parse_shape
-from devarray._memory.block import Holder
-from devarray._memory.heaps import heaps, in_use
-from devarray._memory.placements import Loan
-from devarray._memory.plan import dense_plan
+from devarray._memory.guards import dense_plan
+from devarray._memory.heaps import heaps
+from devarray._memory.placements import PLAIN_MEMORY
+from devarray._memory.waits import release_holds
 
 __all__ = [
-    "PLAIN_MEMORY", "Allocation", "CudaError", "Shape", "StreamLike", "activate", "address_of",
-    "allocation_of", "as_device_array", "came_from_empty", "current_ordinal", "describe_unwritten",
-    "holds_poison", "in_context", "live_sizes", "new_array", "new_event", "new_stream",
-    "ok", "ordinal_of", "parse_shape", "plainly_equal", "poison_report", "read_elements",
-    "relayout", "release_holds", "release_memory", "require_devices", "skeleton", "stream_for",
-    "stream_handle", "view", "wait", "wrap_pointer", "write", "write_elements",
+    "LARGEST_RANGE", "PLAIN_MEMORY", "Allocation", "CudaError", "Shape", "StreamLike", "activate",
+    "address_of", "allocation_of", "as_device_array", "came_from_empty", "current_ordinal",
+    "describe_unwritten", "gather", "has_shared_padding", "holds_poison", "in_context",
+    "live_sizes", "new_array", "new_event", "new_stream", "ok", "ordinal_of", "parse_shape",
+    "plainly_equal", "poison_report", "relayout", "release_holds", "release_memory",
+    "require_devices", "scatter", "skeleton", "stream_for", "stream_handle", "view", "wait",
+    "wrap_pointer", "write",
 ]  # fmt: skip
 
 
@@ -89,7 +90,8 @@ class Allocation(NamedTuple):
 
 def ordinal_of(a: DeviceArray) -> int:
     """The number of the array's device."""
-    return a._open().heap.gpu.ordinal
+    a._open()
+    return a._heap.gpu.ordinal
 
 
 def address_of(a: DeviceArray) -> int:
@@ -100,17 +102,15 @@ def address_of(a: DeviceArray) -> int:
 
 def allocation_of(a: DeviceArray) -> Allocation:
     """The memory that `a` lies in."""
-    claim = Holder()
-    claim.block = block = a._open()
-    block.heap.claim(claim, block)
-    if isinstance(block.home, Loan):
-        source = block.home.producer
-    else:
-        given = getattr(block.placement, "source", None)
-        source = given.buffer.owner if isinstance(given, Resource) and given.buffer else None
-    return Allocation(
-        block.address + block.layout.low, block.layout.high - block.layout.low, claim, source
-    )
+    block = a._open()
+    source = block.owner if block.placement.borrowed else getattr(block.owner, "owner", None)
+    layout = block.layout
+    return Allocation(block.address + layout.low, layout.high - layout.low, a._lease, source)
+
+
+def has_shared_padding(a: DeviceArray) -> bool:
+    """Whether the gaps in its records may hold other fields, so that a write must skip them."""
+    return shares_padding(a._open(), a.dtype)
 
 
 # Moving
@@ -132,8 +132,7 @@ def new_array(
     ref = stream_for(stream)
     if isinstance(contents, DeviceArray):
         return cast(Array, contents._copy(order, ref, resource))
-    array, plan = object.__new__(cls), dense_plan(shape, dtype, order)
-    return array._bind(heaps[ref.gpu].allocate(array, ref, plan, contents, resource, depth=4))
+    return allocate(cls, dense_plan(shape, dtype, order), contents, ref, resource)
 
 
 def write(a: DeviceArray, source: np.ndarray | DeviceArray) -> None:
@@ -141,42 +140,24 @@ def write(a: DeviceArray, source: np.ndarray | DeviceArray) -> None:
     a._write(source)
 
 
-def read_elements(a: DeviceArray, byte_offsets: np.ndarray) -> np.ndarray:
-    """Download only the elements at these 1-d int64 offsets from the first."""
+def gather(
+    a: DeviceArray, ranges: list[copies.Range], use: Callable[[int, memoryview], None]
+) -> None:
+    """Download ranges of addresses within `a`, and call `use` with the number and bytes of each."""
     __tracebackhide__ = True
-    block = a._open()
-    if 0 < a.itemsize <= LARGEST_ELEMENT and len(byte_offsets):
-        return block.heap.read_elements(block, a._address + byte_offsets, a.dtype)
-    values = np.empty(len(byte_offsets), a.dtype)
-    for index, element in enumerate(_each(a, byte_offsets)):
-        element.to_numpy(out=values[index, ...])
-    return values
+
+    def download(gpu: Gpu) -> None:
+        for index, (buffer, at) in enumerate(copies.gather(gpu, ranges)):
+            use(index, buffer.view[at : at + ranges[index][1]])
+
+    a._transfer(None, download)
+    a._heap.report(a._open(), 0)
 
 
-def write_elements(a: DeviceArray, byte_offsets: np.ndarray, values: np.ndarray) -> None:
-    """Write only the elements at these 1-d int64 offsets from the first. Later ones win."""
-    block, steps = a._writable(), np.diff(byte_offsets)
-    if len(steps) > 1 and abs(steps[0]) >= a.itemsize and (steps == steps[0]).all():
-        layout = _layout.strided(values.shape, a.dtype, (int(steps[0]),))
-        with a._view(int(byte_offsets[0]), layout)._temporary() as evenly_spaced:
-            evenly_spaced._write(values)
-    elif shares_padding(block, a.dtype):
-        for name in a.dtype.names or ():
-            field = a.dtype[name]
-            start, _ = _views.index(a._layout, name) or (0, None)
-            inner = np.arange(field.itemsize // (field.base.itemsize or 1)) * field.base.itemsize
-            offsets = (byte_offsets[:, None] + inner).ravel()
-            write_elements(view(a, skeleton(a), field.base, start), offsets, values[name].ravel())
-    elif 0 < a.itemsize <= LARGEST_ELEMENT and len(byte_offsets):
-        block.heap.write_elements(block, a._address + byte_offsets, values)
-    else:
-        for index, element in enumerate(_each(a, byte_offsets)):
-            element._write(values[index, ...])
-
-
-def _each(a: DeviceArray, byte_offsets: np.ndarray) -> Iterator[DeviceArray]:
-    layout = _layout.Layout((), a.dtype, ())
-    return (a._view(offset, layout) for offset in byte_offsets.tolist())
+def scatter(a: DeviceArray, ranges: list[copies.Range], data: memoryview) -> None:
+    """Upload consecutive parts of `data` to ranges of addresses within `a`."""
+    a._writable().from_empty = False
+    a._transfer(None, copies.scatter, ranges, data)
 
 
 # The current device
@@ -187,12 +168,9 @@ def activate(ordinal: int) -> None:
     ok(cu.cuCtxSetCurrent(gpu_for(ordinal).context))
 
 
-@contextlib.contextmanager
-def in_context() -> Iterator[None]:
+def in_context() -> contextlib.AbstractContextManager:
     """Make the current device's context current, for driver and cuda.core calls."""
-    gpu = gpu_for(None)
-    with gpu.current() as previous, gpu.stream_scope(previous):
-        yield
+    return gpu_for(None).callers_scope()
 
 
 def new_stream(*, nonblocking: bool, priority: int | None = None) -> Stream:
@@ -206,22 +184,21 @@ def new_event(options: EventOptions) -> Event:
         return device.create_event(options)
 
 
-def release_holds() -> None:
-    """Let every held stream go."""
-    if in_use:
-        in_use[0].release_holds()
-
-
 def wait(stream: int | None) -> None:
     """End all holds, then wait for the stream with this handle, or for the current device."""
-    heaps[gpu_for(None)].wait(stream)
+    ref = stream_for(None)
+    heaps[ref.gpu].wait(ref, WHOLE_DEVICE if stream is None else stream)
 
 
 def release_memory() -> None:
     """Give the driver all memory of the current device that no array uses."""
-    heaps[gpu_for(None)].drain(keep_spares=False)
+    heap = heaps[gpu_for(None)]
+    if heap.drain():
+        heap.give_back()
 
 
 def live_sizes() -> list[int]:
     """Release dropped arrays, and give the size of each allocation left on the current device."""
-    return heaps[gpu_for(None)].live_sizes()
+    heap = heaps[gpu_for(None)]
+    heap.drain()
+    return heap.live_sizes()

@@ -45,7 +45,7 @@ class Layout:
         self.low, self.high = (low, high) if self.nbytes else (0, 0)
         self.c_contiguous, self.f_contiguous = in_c_order, in_f_order
         self.contiguous = in_c_order or in_f_order
-        self.order: Literal["C", "F"] = "F" if in_f_order and not in_c_order else "C"
+        self.order = order_of(self)
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -58,6 +58,17 @@ class Layout:
         """These elements as they lie in a host buffer, with records `opaque`."""
         dtype = np.dtype((np.void, self.dtype.itemsize)) if self.is_record else self.dtype
         return np.ndarray(self.shape, dtype, buffer, offset, self.strides)
+
+
+def order_of(array: Layout | np.ndarray) -> Literal["C", "F"]:
+    """The order for a copy. One row or column is in both, so there its strides decide."""
+    if len(shape := array.shape) < 2:
+        return "C"
+    flags = array if isinstance(array, Layout) else array.flags
+    if not (flags.f_contiguous and flags.c_contiguous):
+        return "F" if flags.f_contiguous else "C"
+    in_f_order, in_c_order = (dense_strides(shape, array.dtype.itemsize, order) for order in "FC")
+    return "F" if array.strides == in_f_order != in_c_order else "C"
 
 
 def address_of(array: np.ndarray) -> int:
@@ -104,10 +115,8 @@ def parse_dtype(spelling: DTypeLike | None) -> np.dtype:
 
 
 def parse_shape(shape: Any) -> tuple[int, ...]:
-    if type(shape) is int:
-        return (shape,)
     try:
-        lengths = shape if type(shape) is tuple or np.iterable(shape) else (shape,)
+        lengths = shape if isinstance(shape, tuple) or np.iterable(shape) else (shape,)
         return tuple(map(operator.index, lengths))
     except TypeError:
         raise TypeError(f"shape is {shape!r}; pass an integer or a tuple of integers") from None
@@ -137,22 +146,10 @@ def strided(shape: Integers, dtype: np.dtype, strides: Integers | None) -> Layou
     return layout
 
 
-_dense: dict[tuple[Integers, int, str], tuple[Layout, np.dtype]] = {}
-
-
 def dense(shape: Integers, dtype: np.dtype, order: str) -> Layout:
     """The layout of a new array."""
-    # By identity, as equal dtypes may differ in alignment or metadata. The entry pins the id.
-    key = shape, id(dtype), order
-    if entry := _dense.get(key):
-        return entry[0]
     if order not in ("C", "F"):
         raise ValueError(f"order is {order!r}; pass 'C' or 'F'")
-    element = dtype
-    while element.subdtype:
-        shape, element = shape + element.shape, element.base
-    layout = strided(shape, element, dense_strides(shape, element.itemsize, order))
-    if len(_dense) > 1024:
-        _dense.clear()
-    _dense[key] = layout, dtype
-    return layout
+    while dtype.subdtype:
+        shape, dtype = shape + dtype.shape, dtype.base
+    return strided(shape, dtype, dense_strides(shape, dtype.itemsize, order))

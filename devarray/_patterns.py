@@ -1,15 +1,12 @@
 """The bytes of poison and of guards, chosen for each dtype so that using them shows."""
 
 import functools
-import itertools
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from devarray._layout import words
 
-GUARD = 256
 WIDEST_GUARD = 64 << 10
 
 # 0x7FFA is a quiet NaN as float16 and bfloat16 and, repeated, as float32 and float64. It is not a
@@ -21,9 +18,7 @@ _GUARD_BYTES = np.array(
     [b for b in range(0xC1, 0xFE) if b not in bytes.fromhex("c3cccdd5dadddee4e5eaebeeeffa")],
     np.uint8,
 )
-_TURNS = len(_GUARD_BYTES) * 13
-# Arrays of all dtypes take turns, because some dtypes have the same guards.
-_turns = map(operator.mod, itertools.count(), itertools.repeat(_TURNS))
+_GUARD_ELEMENTS = len(_GUARD_BYTES) * 13
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -104,41 +99,18 @@ def tile(pattern: bytes, phase: int, size: int) -> bytes:
 
 
 @functools.lru_cache(64)
-def _guard_run(dtype: np.dtype) -> tuple[bytes, int, int]:
-    """(run, period, step): bytes that repeat every `period`, from which all guards are cut.
+def guard_pattern(dtype: np.dtype) -> tuple[bytes, range]:
+    """The bytes from which all guards are cut, and the offsets of one period of distinct elements.
 
-    The elements of a period are distinct. Each array cuts `step`, two elements, further on than
-    the last, so the elements next to one array match none next to its neighbours.
+    There is room for the widest guard on either side of those.
     """
     if dtype.kind in "SUV" and dtype.names is None and not is_float(dtype):
-        return _guard_run(np.dtype(np.uint32))  # strings of every length share one run
+        return guard_pattern(np.dtype(np.uint32))  # strings of every length share one
     if not 0 < dtype.itemsize <= 1024:
-        return _guard_run(np.dtype(np.float32))
+        return guard_pattern(np.dtype(np.float32))
     size, base = dtype.itemsize, len(_GUARD_BYTES)
-    index = np.arange(_TURNS if size > 1 else base)[:, None]
+    index = np.arange(_GUARD_ELEMENTS if size > 1 else base)[:, None]
     rows = _GUARD_BYTES[(index + np.arange(size) * (7 + index // base)) % base]
     _each_number(rows, dtype, _mark_guard)
-    return rows.tobytes() * (3 + WIDEST_GUARD // rows.size), rows.size, 2 * size
-
-
-def _cut_guards(dtype: np.dtype, front: int, back: int, turn: int) -> tuple[bytes, bytes]:
-    run, period, step = _guard_run(dtype)
-    cut = turn * step
-    return tile(run, (cut - front) % period, front), tile(run, cut % period, back)
-
-
-@functools.lru_cache(64)
-def _usual_guards(dtype: np.dtype) -> list[tuple[bytes, bytes]]:
-    return [_cut_guards(dtype, GUARD, GUARD, turn) for turn in range(_TURNS)]
-
-
-def guards(dtype: np.dtype, front: int, back: int) -> Iterator[tuple[bytes, bytes]]:
-    """Guards of these sizes, for one array after another."""
-    if front == back == GUARD:  # wide ones would be too many to keep
-        return map(_usual_guards(dtype).__getitem__, _turns)
-    return map(functools.partial(_cut_guards, dtype, front, back), _turns)
-
-
-def guard_cycle(dtype: np.dtype) -> bytes:
-    """A pattern for the gaps of the next array."""
-    return next(guards(dtype, 0, _guard_run(dtype)[1]))[1]
+    room = (WIDEST_GUARD + 1024) // rows.size + 1  # in periods, with some for alignment
+    return rows.tobytes() * (2 * room + 1), range(room * rows.size, (room + 1) * rows.size, size)

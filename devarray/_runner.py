@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from devarray import _settings
 from devarray._cuda.system import driver_is_installed as driver_is_installed
 from devarray._cuda.system import quote_command as quote_command
-from devarray._errors import CaptureError, MemoryCheckError
 from devarray._errors import CudaError as CudaError
 from devarray._errors import HoldTimeoutWarning as HoldTimeoutWarning
+from devarray._errors import MemoryCheckError
 from devarray._settings import parse_checks as parse_checks
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def listen(callback: Callable[[MemoryCheckError], None] | None) -> None:
 
 
 def _heaps() -> "list[Heap]":
-    return getattr(sys.modules.get("devarray._memory.heaps"), "in_use", [])
+    return getattr(sys.modules.get("devarray._memory.heap"), "in_use", [])
 
 
 def collect(*, everything: bool = False, last: bool = False) -> MemoryCheckError | None:
@@ -58,7 +58,18 @@ def collect(*, everything: bool = False, last: bool = False) -> MemoryCheckError
     """
     if not _heaps():
         return None
-    return sys.modules["devarray._memory.heaps"].collect(everything, end_captures if last else None)
+    from devarray._cuda import streams
+    from devarray._memory import findings, waits
+
+    for heap in _heaps():
+        if not heap.check(everything, ends_round=True):
+            if last:
+                end_captures()
+            if not waits.is_capturing(heap.gpu):  # then our wait has invalidated any capture
+                with heap.gpu.scope():
+                    streams.end_captures(streams.callers_handles())
+                heap.check(everything, ends_round=True)
+    return findings.take() if findings.unreported else None
 
 
 def fatal_error() -> str | None:
@@ -90,45 +101,51 @@ def has_open_capture() -> bool:
     """Whether a capture is open, even on an unknown stream. Asking may invalidate it."""
     try:
         return not all(heap.drain() for heap in _heaps())
-    except CudaError as error:
-        return isinstance(error, CaptureError)
+    except CudaError:
+        return False
 
 
 def exposed() -> list[str]:
     """Each array whose pointer the current test took, and its origin. Makes no CUDA call."""
-    return [line for heap in _heaps() for line in heap.describe_exposed()]
+    blocks = [block for heap in _heaps() for block in list(heap.exports)]
+    return [f"{block.layout}, {block.describe_origin()}" for block in blocks]
 
 
 def survivors(test: str) -> dict[int, str]:
-    """A report for each allocation of `test` that is still in use, by the id of its record."""
-    blocks = [block for heap in _heaps() for block in heap.survivors(test)]
+    """A report for each allocation of `test` that is still in use, by the id of its block."""
+    for heap in _heaps():
+        if heap.made_by(test):
+            heap.drain()
+    blocks = [block for heap in _heaps() for block in heap.made_by(test) if block.is_live]
     report = "leak: {} is still alive after the test\n  {}"
     return {id(block): report.format(block.layout, block.describe_origin()) for block in blocks}
 
 
 def kept_by(obj: Any) -> list[object]:
-    """Like `gc.get_referents`, but a buffer leads to its record, and no record to the heap."""
+    """Like `gc.get_referents`, but a buffer leads to its block, and nothing into the heap."""
     from cuda.core import Buffer
 
     from devarray._memory import resource
     from devarray._memory.block import Block
+    from devarray._memory.heap import Heap
 
-    if isinstance(obj, Block):
+    if isinstance(obj, Block | Heap):
         return []
     if isinstance(obj, Buffer):
-        return [resource.holder_at(int(obj.handle or 0))]
+        return [resource.block_of(obj)]
     return gc.get_referents(obj)
 
 
 def release_memory() -> None:
     """Give all that is held back to the driver, for other libraries to use."""
     for heap in _heaps():
-        heap.drain(keep_spares=False)
+        if heap.drain():
+            heap.give_back()
 
 
 def strict_fallbacks() -> int:
     """How many arrays have had only guards under strict checks, in this process."""
-    return sum(heap.strict_fallbacks for heap in _heaps())
+    return sum(heap.placements.fallbacks for heap in _heaps())
 
 
 def require_devices() -> int:
@@ -167,3 +184,10 @@ def watch_stream(stream: "Stream") -> "Stream":
 def allow_writes(array: "DeviceArray") -> None:
     """Clear the read-only flag that `array` exports. Its contents are still checked."""
     array._readonly = False
+
+
+def is_capturing(stream: "Stream") -> bool:
+    """Whether work that is sent to `stream` now would be recorded, and not run."""
+    from devarray._cuda import streams
+
+    return streams.capture_of(int(stream.handle)) > 0

@@ -1,9 +1,7 @@
 """Which host values an array accepts. Nothing is cast or broadcast behind the caller's back."""
 
 import cmath
-import functools
 import itertools
-import math
 import numbers
 import reprlib
 from typing import Any
@@ -58,8 +56,6 @@ def is_scalar(value: Any, dtype: np.dtype) -> bool:
 
 def source_for(value: Any, layout: Layout, caller: str) -> np.ndarray:
     """`value` as an array of exactly this shape and dtype."""
-    if type(value) is np.ndarray and value.dtype is layout.dtype and value.shape == layout.shape:
-        return value
     if isinstance(value, np.ndarray | np.generic):
         source = host_array(value, caller)
     elif hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
@@ -85,9 +81,7 @@ def destination_for(out: Any, layout: Layout) -> np.ndarray:
 
 
 def element_for(value: Any, dtype: np.dtype, caller: str) -> np.ndarray:
-    """`value` as a 0-d array of exactly this dtype, which the caller must not change."""
-    if type(value) in (int, float) and dtype.names is None:
-        return _number(value, math.copysign(1, value) if value == 0 else 0, dtype, caller)
+    """`value` as a 0-d array of exactly this dtype."""
     if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
         element = host_array(value, caller)
         _require_dtype(element.dtype, dtype, caller, "the value")
@@ -99,15 +93,6 @@ def element_for(value: Any, dtype: np.dtype, caller: str) -> np.ndarray:
             "or copy_from_host() for an array"
         )
     return element.astype(dtype)
-
-
-@functools.lru_cache(256, typed=True)
-def _number(value: float, sign_of_zero: float, dtype: np.dtype, caller: str) -> np.ndarray:
-    return convert(value, dtype, caller)
-
-
-def repeated(element: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return np.ndarray(shape, element.dtype, element, 0, (0,) * len(shape))
 
 
 def convert(value: Any, dtype: np.dtype, caller: str) -> np.ndarray:

@@ -1,13 +1,12 @@
 """The layouts of views. NumPy works them out, on arrays that have no byte to read."""
 
-import functools
 import operator
 import types
 from typing import Any
 
 import numpy as np
 
-from devarray._layout import Integers, Layout, address_of, dense_strides
+from devarray._layout import Layout, address_of, dense_strides
 
 # A view of a layout: the byte offset of its first element, and its own layout.
 View = tuple[int, Layout]
@@ -17,11 +16,10 @@ _NO_BYTES = np.dtype([])
 _ORIGIN = 2**60  # far enough from both ends of the address space for any stride
 
 
-@functools.lru_cache(256)
 def skeleton(layout: Layout) -> np.ndarray:
     """An array with this shape and these strides whose elements have no size.
 
-    It is safe to print, and to pass to any function. Do not change it in place.
+    It is safe to print, and to pass to any function.
     """
     interface = {
         "version": 3, "typestr": "|V0", "data": (_ORIGIN, False), "shape": layout.shape,
@@ -30,20 +28,12 @@ def skeleton(layout: Layout) -> np.ndarray:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(_NO_BYTES)
 
 
-@functools.lru_cache(1024)
-def _rearranged(layout: Layout, shape: Integers, strides: Integers) -> Layout:
-    """Another layout of the same dtype. Tests take the same views again and again."""
-    return Layout(shape, layout.dtype, strides)
-
-
 def part_of_skeleton(part: np.ndarray, dtype: np.dtype) -> View:
     return address_of(part) - _ORIGIN, Layout(part.shape, dtype, part.strides)
 
 
 def index(layout: Layout, key: object) -> View | None:
     """None unless `key` is made of integers, slices, None and ..., or names fields."""
-    if type(key) is int and layout.shape and 0 <= key < layout.shape[0] and layout.size:
-        return key * layout.strides[0], _rearranged(layout, layout.shape[1:], layout.strides[1:])
     if isinstance(key, str) or (
         isinstance(key, list) and key and all(isinstance(name, str) for name in key)
     ):
@@ -60,8 +50,7 @@ def index(layout: Layout, key: object) -> View | None:
         items.append(item)
     if ... not in items:
         items.append(...)  # so that one element is a 0-d view
-    part = skeleton(layout)[tuple(items)]
-    return address_of(part) - _ORIGIN, _rearranged(layout, part.shape, part.strides)
+    return part_of_skeleton(skeleton(layout)[tuple(items)], layout.dtype)
 
 
 def _fields(layout: Layout, names: Fields) -> View:
@@ -72,15 +61,14 @@ def _fields(layout: Layout, names: Fields) -> View:
 
 
 def transposed(layout: Layout, *axes: Any) -> Layout:
-    if not axes:
-        return _rearranged(layout, layout.shape[::-1], layout.strides[::-1])
     part = skeleton(layout).transpose(*axes)
-    return _rearranged(layout, part.shape, part.strides)
+    return Layout(part.shape, layout.dtype, part.strides)
 
 
 def reshaped(layout: Layout, shape: tuple[Any, ...], order: Any) -> Layout | None:
     """None if only a copy can have that shape. `shape` is the arguments of `ndarray.reshape`."""
-    order = layout.order if order in ("A", "a") else order
+    if order in ("A", "a"):
+        order = "F" if layout.f_contiguous and not layout.c_contiguous else "C"
     try:
         part = skeleton(layout).reshape(*shape, order=order, copy=False)
     except ValueError as error:
@@ -92,7 +80,7 @@ def reshaped(layout: Layout, shape: tuple[Any, ...], order: Any) -> Layout | Non
     # The skeleton cannot tell that it is dense. NumPy keeps the strides for the very same shape.
     if is_dense and (part.shape != layout.shape or -1 in np.ravel(shape)):
         strides = dense_strides(part.shape, layout.dtype.itemsize, order)
-    return _rearranged(layout, part.shape, strides)
+    return Layout(part.shape, layout.dtype, strides)
 
 
 def retyped(layout: Layout, dtype: np.dtype) -> Layout:

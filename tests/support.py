@@ -93,6 +93,41 @@ class Interface:
         self.__cuda_array_interface__, self.keep = interface, keep
 
 
+class Wrapped:
+    """One of our arrays as another library's, so that borrowing it takes a real protocol."""
+
+    def __init__(self, array):
+        self.array, self.__dlpack_device__ = array, array.__dlpack_device__
+        self.__dlpack__ = array.__dlpack__
+
+    @property
+    def __cuda_array_interface__(self):
+        return self.array.__cuda_array_interface__
+
+
+def borrow(way, array, **options):
+    """Borrow one of our arrays in one of BORROWS."""
+    from devarray import DeviceArray
+
+    method = DeviceArray.from_dlpack if way == "dlpack" else DeviceArray.from_cuda_array_interface
+    return method(array if way == "own" else Wrapped(array), **options)
+
+
+BORROWS = ["own", "dlpack", "interface"]
+
+
+def green_context(device):
+    """A green context of 16 multiprocessors. Skips where the driver or the device has none."""
+    import pytest
+    from cuda.core import ContextOptions, SMResourceOptions
+
+    try:
+        groups, _ = device.resources.sm.split(SMResourceOptions(count=16))
+        return device.create_context(ContextOptions(resources=groups[:1]))
+    except Exception as error:  # cuda.core has no public class for a driver's refusal
+        pytest.skip(f"there are no green contexts here: {error}")
+
+
 def with_imports(source):
     header = (
         "import numpy as np, pytest, devarray\n"

@@ -285,3 +285,12 @@ def test_every_public_name_has_a_docstring():
     for cls in (DeviceArray, devarray.CheckedMemoryResource):
         named += [getattr(cls, name) for name in vars(cls) if not name.startswith("_")]
     assert [value for value in named if not value.__doc__] == []
+
+
+@pytest.mark.parametrize("shape", [(1024, 1), (1, 1024), (1, 5, 1)])
+@pytest.mark.parametrize("order", "CF")
+def test_a_single_row_or_column_keeps_its_strides(shape, order):
+    host = np.ones(shape, order=order)
+    array = DeviceArray.from_numpy(host, readonly=True)
+    assert array.strides == array.copy().strides == array.to_numpy().strides == host.strides
+    assert array.reshape(-1, 1, order="A").shape == (host.size, 1)

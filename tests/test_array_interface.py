@@ -48,9 +48,9 @@ def test_borrowing_shares_memory_and_keeps_the_dtype(dtype, key):
 
 def test_fields_out_of_order_or_overlapping():
     array = DeviceArray.from_numpy(sample(3, PADDED))
-    assert borrow(array[["b", "a"]]).dtype == PADDED
+    assert borrow(foreign(array[["b", "a"]])).dtype == PADDED
     union = np.dtype({"names": ["i", "f"], "formats": ["i4", "f4"], "offsets": [0, 0]})
-    assert borrow(DeviceArray.zeros(1, union)).dtype == "V4"
+    assert borrow(foreign(DeviceArray.zeros(1, union))).dtype == "V4"
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e5m2", "float8_e4m3fn"])

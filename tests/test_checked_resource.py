@@ -35,7 +35,7 @@ def test_it_is_a_cuda_core_resource(level, size, resource, cuda_stream):
         buffer, other = (resource.allocate(size, stream=cuda_stream) for _ in range(2))
     assert isinstance(resource, MemoryResource)
     assert isinstance(buffer, Buffer)
-    assert (buffer.size, int(buffer.handle) % 256, buffer.memory_resource) == (size, 0, resource)
+    assert (buffer.size, int(buffer.handle) % 512, buffer.memory_resource) == (size, 0, resource)
     assert (buffer.is_device_accessible, buffer.is_host_accessible) == (True, False)
     buffer.fill(3, stream=cuda_stream)
     buffer.copy_to(other, stream=cuda_stream)
@@ -90,14 +90,17 @@ def test_work_queued_before_a_free_stays_legal(size, level, resource, cuda_strea
 
 
 @pytest.mark.parametrize("level", STRICT_LEVELS)
-@pytest.mark.parametrize("size", [1, 256, 3_000_000])
+@pytest.mark.parametrize("size", [1, 512, 3_000_000])
 def test_strict_placement(size, level, resource, cuda_stream):
     with checks(level):
         buffer = resource.allocate(size, stream=cuda_stream)
     first = int(buffer.handle)
-    assert not is_mapped(first + size + -size % 256 if level == "strict" else first - 1)
-    if size % 256:
-        flip(first + size + -size % 256 - 1, cuda_stream)
+    assert not is_mapped(first + size + -size % 512 if level == "strict" else first - 1)
+    if size % 512 and level == "strict":
+        flip(first + size + -size % 512 - 1, cuda_stream)
+        assert "past the end" in report()
+    elif size % 512:
+        flip(first + size + 255, cuda_stream)
         assert "past the end" in report()
     buffer.close()
     assert is_mapped(first)

@@ -1,5 +1,6 @@
 """Each kind of bug, from driver calls, with its correct twin."""
 
+import ctypes
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ from support import DTYPES, NESTED, PACKED, delay, memcpy, memset, peek, run_pyt
 from test_dlpack import NARROW
 
 import devarray
+import devarray.cupy as cp
 from devarray import DeviceArray, MemoryCheckError
 
 COUNTS = pytest.mark.parametrize("count", [1, 64, 1001, 30_001, 1_200_001])
@@ -81,11 +83,34 @@ def test_a_callers_memory_resource_is_guarded_too(cuda_stream):
 def test_a_long_overrun_is_one_error(cuda_stream):
     arrays = [DeviceArray.zeros(4, "u1") for _ in range(40)]
     pointers = {array.data_ptr() for array in arrays}
-    first = next(array for array in arrays if array.data_ptr() + 768 in pointers)
-    memset(first.data_ptr(), 0, 700, cuda_stream)
+    first = next(array for array in arrays if array.data_ptr() + 1024 in pointers)
+    memset(first.data_ptr(), 0, 1000, cuda_stream)
     with pytest.raises(MemoryCheckError, match=r"^256 bytes were written past the end"):
         first.to_numpy()
     devarray.check()
+
+
+def test_copying_one_element_too_many_between_large_arrays(cuda_stream):
+    """Whatever lay in their memory before."""
+    for turn in range(611):
+        if turn % 50 < 3:
+            source, target = (DeviceArray.zeros(100_000, "f4") for _ in range(2))
+            memcpy(target.data_ptr(), source.data_ptr(), 400_004, cuda_stream)
+            del source, target
+            with pytest.raises(MemoryCheckError, match=r"past the end.*\(element 100000\)"):
+                devarray.check()
+        DeviceArray.empty(1, "f4")
+
+
+@pytest.mark.simulated
+def test_a_new_array_is_not_blamed_for_damage_from_before_it_existed():
+    cp.get_default_memory_pool().free_all_blocks()
+    pointer = DeviceArray.zeros(100_001, "f4").data_ptr()
+    devarray.check()
+    ctypes.memset(pointer + 400_004, 1, 4)  # as a kernel would, through a stale pointer
+    array = DeviceArray.zeros(100_001, "f4")
+    assert array.data_ptr() == pointer
+    assert not array.to_numpy().any()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -212,27 +237,29 @@ def test_memory_held_back_is_bounded():
 
 
 @pytest.mark.simulated
-def test_overhead_is_small_and_holes_are_reused():
-    devarray.check()
-    before, kept = used_memory(), []
-    for step in range(60_000):
-        array = DeviceArray.empty(1 + step % 3000, "u1")
-        if step % 3 == 0:
-            kept.append(array)
-    overhead = used_memory() - before - sum(array.nbytes for array in kept)
-    assert overhead < 1024 * len(kept) + (8 << 20)
+def test_overhead_is_small_and_a_survivor_pins_little():
+    cp.get_default_memory_pool().free_all_blocks()
+    before = used_memory()
+    for size, count in ((3000, 3200), (100_000, 100)):
+        arrays = [DeviceArray.empty(size - step % 100, "u1") for step in range(count)]
+        assert used_memory() - before < count * (size * 1.25 + 1024) + (1 << 20)
+        survivors = arrays[:: count // 10]
+        del arrays
+        cp.get_default_memory_pool().free_all_blocks()
+        assert used_memory() - before <= len(survivors) * min(32 * (size + 1536), 513 << 10)
+        del survivors
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no resource module")
-def test_a_million_dropped_arrays_leave_memory_flat():
+def test_many_dropped_arrays_leave_memory_flat():
     script = """
         import resource
         def churn(count):
             for _ in range(count):
                 DeviceArray.empty(4, "u1")
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, cu.cuMemGetInfo()[1]
-        (host, free), (host_after, free_after) = churn(20_000), churn(1_000_000)
-        assert host_after - host < 10_000 and free - free_after <= 8 << 20
+        (host, free), (host_after, free_after) = churn(3000), churn(30_000)
+        assert host_after - host < 1000 and free - free_after <= 8 << 20
     """
     assert run_python(script, DEVARRAY_SIMULATE="1") == ""
 

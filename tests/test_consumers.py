@@ -1,4 +1,4 @@
-"""Real libraries on a real GPU. Each test is skipped if its library is absent."""
+"""Real libraries. All but cuda.core need a real GPU, and their tests skip if they are absent."""
 
 import gc
 import os
@@ -12,7 +12,6 @@ import devarray
 from devarray import DeviceArray
 from devarray.testing import assert_array_equal
 
-pytestmark = pytest.mark.real_gpu
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 HOST = sample((4, 6), "f4")
@@ -27,6 +26,8 @@ VIEWS = {
 
 
 def library(name):
+    if devarray.simulator.installed_devices():
+        pytest.skip("needs a real GPU")
     if name == "numba.cuda" and not hasattr(np, "row_stack"):
         np.row_stack = np.vstack  # numba-cuda refers to it on import
     module = pytest.importorskip(name)

@@ -6,9 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from cuda.bindings import driver as cu
-from cuda.core import LEGACY_DEFAULT_STREAM, ContextOptions, Device, SMResourceOptions, Stream
+from cuda.core import LEGACY_DEFAULT_STREAM, Device, Stream
 from simulator_support import new_context
-from support import delay, memcpy, memset, ok, peek, run_python, same, sample
+from support import (
+    BORROWS,
+    borrow,
+    delay,
+    green_context,
+    memcpy,
+    memset,
+    ok,
+    peek,
+    run_python,
+    same,
+    sample,
+)
 from test_graph_capture import captured
 from test_ownership import exposed
 
@@ -36,8 +48,7 @@ def finish():
 @pytest.fixture
 def green(cuda_device):
     """A green context, current through cuda.core."""
-    groups, _ = cuda_device.resources.sm.split(SMResourceOptions(count=16))
-    context = cuda_device.create_context(ContextOptions(resources=groups[:1]))
+    context = green_context(cuda_device)
     primary = cuda_device.set_current(context)
     yield context
     try:
@@ -116,15 +127,15 @@ def test_arrays_leave_the_callers_device_in_its_green_context(green, cuda_device
 
 
 @pytest.mark.parametrize("kind", ["green", "created"])
-def test_the_first_array_of_a_process_may_be_made_in_a_context_that_then_goes(kind):
+def test_the_first_array_of_a_process_may_be_made_in_a_context_that_then_goes(kind, cuda_device):
+    if kind == "green":
+        green_context(cuda_device).close()
     script = f"""
-        from cuda.core import ContextOptions, SMResourceOptions
         from simulator_support import new_context
         device = Device()
         device.set_current()
         if "{kind}" == "green":
-            groups, _ = device.resources.sm.split(SMResourceOptions(count=16))
-            context = device.create_context(ContextOptions(resources=groups[:1]))
+            context = green_context(device)
             primary = device.set_current(context)
         else:
             context = new_context()
@@ -192,12 +203,12 @@ def test_an_export_orders_streams_across_contexts(direction, cuda_stream, stream
     assert peek(array.data_ptr(), 4, consumer) == b"\1" * 4
 
 
-@pytest.mark.parametrize("protocol", ["dlpack", "cuda_array_interface"])
-def test_a_borrow_waits_for_the_producers_stream(protocol, cuda_stream, stream):
+@pytest.mark.parametrize("way", BORROWS)
+def test_a_borrow_waits_for_the_producers_stream(way, cuda_stream, stream):
     array = exposed(4, 0, stream=stream)
     delay(stream)
     memset(array.data_ptr(), 1, 4, stream)
-    borrowed = getattr(DeviceArray, f"from_{protocol}")(array)
+    borrowed = borrow(way, array)
     assert peek(borrowed.data_ptr(), 4, cuda_stream) == b"\1" * 4
 
 
@@ -231,7 +242,7 @@ def test_freeing_dropped_memory_waits_for_the_callers_work(pressure):
         Device().set_current()
         new_context()
         stream, result = new_stream(), exposed(4, 0)
-        memcpy(result.data_ptr(), exposed(10 << 20).data_ptr(), 4, stream)
+        memcpy(result.data_ptr(), exposed(13 << 20).data_ptr(), 4, stream)
 
         def churn():
             exposed(10 << 20, 2)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from cuda.core import LEGACY_DEFAULT_STREAM
 from cuda.core.utils import StridedMemoryView
-from support import NUMERIC, PACKED, delay, memset, peek, run_python, same, sample
+from support import NUMERIC, PACKED, Wrapped, delay, memset, peek, run_python, same, sample
 
 import devarray
 from devarray import DeviceArray
@@ -42,7 +42,7 @@ def test_export_and_import(dtype, key):
     view = StridedMemoryView.from_dlpack(array, stream_ptr=-1)
     assert (view.ptr, view.shape, view.dtype) == (array.data_ptr(), expected.shape, dtype)
     assert (view.is_device_accessible, view.device_id) == (True, 0)
-    for source in (array, array.__dlpack__(), array.__dlpack__(**NEW)):
+    for source in (array, Wrapped(array), array.__dlpack__(), array.__dlpack__(**NEW)):
         borrowed = DeviceArray.from_dlpack(source)
         assert (borrowed.data_ptr(), borrowed.owns_data) == (array.data_ptr(), False)
         same(borrowed.to_numpy(), expected)
@@ -95,13 +95,13 @@ def test_stream_minus_one_orders_nothing(cuda_stream):
     assert peek(array.data_ptr(), 4, LEGACY_DEFAULT_STREAM) == bytes(4)
 
 
-@pytest.mark.parametrize("bare", [False, True])
-def test_an_import_is_ready_on_any_stream(bare, cuda_stream_factory):
+@pytest.mark.parametrize("wrap", [lambda a: a, Wrapped, lambda a: a.__dlpack__(stream=-1)])
+def test_an_import_is_ready_on_any_stream(wrap, cuda_stream_factory):
     theirs, ours, third = (cuda_stream_factory() for _ in range(3))
     array = DeviceArray.zeros(4, "u1", stream=theirs)
     delay(theirs)
     memset(array.data_ptr(), 1, 4, theirs)
-    borrowed = DeviceArray.from_dlpack(array.__dlpack__(stream=-1) if bare else array, stream=ours)
+    borrowed = DeviceArray.from_dlpack(wrap(array), stream=ours)
     assert peek(borrowed.data_ptr(), 4, third) == b"\1" * 4
 
 

@@ -13,7 +13,19 @@ from cuda.core import (
     ManagedMemoryResource,
     StreamOptions,
 )
-from support import Interface, delay, memcpy, memset, ok, peek, run_python, same, sample
+from support import (
+    BORROWS,
+    Interface,
+    borrow,
+    delay,
+    memcpy,
+    memset,
+    ok,
+    peek,
+    run_python,
+    same,
+    sample,
+)
 from test_ownership import exposed
 
 import devarray
@@ -22,7 +34,6 @@ from devarray import DeviceArray, MemoryCheckError, testing
 
 MODES = pytest.mark.parametrize("mode", ["GLOBAL", "THREAD_LOCAL", "RELAXED"])
 NAMES_THE_CAPTURE = "being captured into a CUDA graph"
-BORROWS = DeviceArray.from_dlpack, DeviceArray.from_cuda_array_interface
 
 
 @contextlib.contextmanager
@@ -166,13 +177,15 @@ def test_an_export_to_a_capturing_stream_waits_for_the_producer(stream, cuda_str
 
 
 @MODES
-@pytest.mark.parametrize("borrow", BORROWS, ids=["dlpack", "interface"])
-def test_borrowing_between_any_streams(borrow, mode, stream, cuda_stream):
+@pytest.mark.parametrize("way", BORROWS)
+def test_borrowing_between_any_streams(way, mode, stream, cuda_stream):
     streams = [None, stream, cuda_stream]
     lenders = [exposed(4, 3, stream=own) for own in streams]
     with captured(stream, mode):
         results = [
-            copy_on(stream, borrow(lender, stream=own)) for lender in lenders for own in streams
+            copy_on(stream, borrow(way, lender, stream=own))
+            for lender in lenders
+            for own in streams
         ]
     assert all(result.to_numpy().tolist() == [3] * 4 for result in results)
 
@@ -185,7 +198,10 @@ def test_borrowing_from_a_producer_that_names_no_stream(producer, stream, cuda_s
     delay(cuda_stream)
     memset(lender.data_ptr(), 1, 4, cuda_stream)
     with captured(stream):
-        borrowed = BORROWS[0](capsule) if producer == "capsule" else BORROWS[1](old)
+        if producer == "capsule":
+            borrowed = DeviceArray.from_dlpack(capsule)
+        else:
+            borrowed = DeviceArray.from_cuda_array_interface(old)
     assert peek(borrowed.data_ptr(), 4, stream) == b"\1" * 4
 
 
@@ -196,13 +212,13 @@ def test_such_a_borrow_may_be_exported_to_a_capture_that_it_names(stream):
     assert result.to_numpy().tolist() == [1] * 4
 
 
-@pytest.mark.parametrize("borrow", BORROWS, ids=["dlpack", "interface"])
-def test_a_borrow_during_a_capture_still_follows_the_work_before_it(borrow, stream, cuda_stream):
+@pytest.mark.parametrize("way", ["own", "interface"])  # DLPack does not name the producer's stream
+def test_a_borrow_during_a_capture_still_follows_the_work_before_it(way, stream, cuda_stream):
     lender = exposed(4, 0, stream=stream)
     delay(stream)
     memset(lender.data_ptr(), 1, 4, stream)
     with captured(stream):
-        borrowed = borrow(lender, stream=cuda_stream)
+        borrowed = borrow(way, lender, stream=cuda_stream)
     assert borrowed.to_numpy(stream=cuda_stream).tolist() == [1] * 4
 
 
@@ -210,10 +226,7 @@ def test_many_borrows_of_one_large_array(cuda_device):
     lender = exposed(200 << 20)
     builder = cuda_device.create_graph_builder().begin_building("global")
     try:
-        results = [
-            copy_on(builder.stream, DeviceArray.from_cuda_array_interface(lender[:4]))
-            for _ in range(200)
-        ]
+        results = [copy_on(builder.stream, borrow("interface", lender[:4])) for _ in range(200)]
     finally:
         builder.end_building()
     builder.complete().launch(cuda_device.default_stream)
@@ -225,7 +238,7 @@ def test_what_is_dropped_during_a_capture_is_there_for_the_replay(mode, stream, 
     other = cuda_device.create_stream()
     arrays = [exposed(size) for size in (4, 1 << 20)]
     arrays += [exposed(4, memory_resource=LegacyPinnedMemoryResource()), exposed(4, stream=other)]
-    arrays += [DeviceArray.from_dlpack(exposed(4)), cp.ones(4, "u1")]
+    arrays += [*(borrow(way, exposed(4)) for way in BORROWS), cp.ones(4, "u1")]
     other.close()
     with captured(stream, mode):
         results = [copy_on(stream, array) for array in arrays]

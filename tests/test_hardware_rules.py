@@ -9,9 +9,10 @@ from cuda.core import (
     PinnedMemoryResource,
     PinnedMemoryResourceOptions,
 )
-from simulator_support import attribute, host_bytes
-from support import NESTED, delay, memset, run_python, same
+from simulator_support import PAGE, attribute, host_bytes, mapped_pages
+from support import NESTED, Interface, borrow, delay, memset, ok, run_python, same
 
+import devarray
 import devarray.cupy as cp
 from devarray import DeviceArray, simulator, testing
 
@@ -52,7 +53,7 @@ def test_numpy_sees_finished_work_in_memory_on_the_host(options, borrowed, resou
     array = DeviceArray.full(4, 3, "u1", memory_resource=resource)
     assert np.from_dlpack(array, **options).tolist() == [3] * 4
     pointer = array.data_ptr()
-    array = DeviceArray.from_cuda_array_interface(array) if borrowed else array
+    array = borrow("interface", array) if borrowed else array
     for value in (1, 2):
         delay(cuda_stream)
         memset(pointer, value, 4, cuda_stream)
@@ -106,8 +107,9 @@ def test_the_normal_path_makes_no_driver_call_that_fails(checks):
         with simulator.trace() as trace:
             for size in (0, 4, 1 << 20):
                 with DeviceArray.zeros(size, "u1") as array:
-                    DeviceArray.from_dlpack(array[::2]).fill(1)
-                    DeviceArray.from_cuda_array_interface(array).copy().to_numpy()
+                    for way in BORROWS:
+                        borrow(way, array[::2]).fill(1)
+                        borrow(way, array).copy().to_numpy()
             stream = cp.cuda.Stream()
             with testing.hold(stream):
                 DeviceArray.zeros(4, "u1", stream=stream).__dlpack__()
@@ -186,3 +188,37 @@ def test_a_traceback_through_any_view_can_be_printed():
         print("printed")
     """
     assert run_python(script) == "printed\n"
+
+
+def make_texture(address):
+    """The status of making a texture over 256 bytes at `address`."""
+    resource = cu.CUDA_RESOURCE_DESC()
+    resource.resType = cu.CUresourcetype.CU_RESOURCE_TYPE_LINEAR
+    linear = resource.res.linear
+    linear.devPtr, linear.sizeInBytes = address, 256
+    linear.format, linear.numChannels = cu.CUarray_format.CU_AD_FORMAT_FLOAT, 1
+    status, texture = cu.cuTexObjectCreate(resource, cu.CUDA_TEXTURE_DESC(), None)
+    if not status:
+        ok(cu.cuTexObjectDestroy(texture))
+    return status
+
+
+@pytest.mark.parametrize("shape", [(200,), (3, 65), (3, 130), (100_001,), (40, 1001)])
+def test_a_texture_can_lie_over_any_array_or_buffer(shape):
+    resource = devarray.CheckedMemoryResource()
+    for _ in range(3):
+        arrays = DeviceArray.zeros(shape, "f4"), cp.zeros(shape, "f4")
+        buffer = resource.allocate(arrays[0].nbytes)
+        for address in (*(array.data_ptr() for array in arrays), int(buffer.handle)):
+            assert not make_texture(address)
+            assert make_texture(address + 256)
+
+
+def test_only_mapped_tells_reserved_addresses_from_memory(cuda_stream, address):
+    assert attribute(address, "MAPPED")
+    with mapped_pages(1) as page:
+        assert (attribute(page, "MAPPED"), attribute(page + PAGE, "MAPPED")) == (1, 0)
+        fields = {"version": 3, "typestr": "|u1", "data": (page, False)}
+        DeviceArray.from_cuda_array_interface(Interface(fields | {"shape": (PAGE,)})).close()
+        with pytest.raises(ValueError, match="the producer's shape, strides or pointer is wrong"):
+            DeviceArray.from_cuda_array_interface(Interface(fields | {"shape": (PAGE + 1,)}))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 from cuda.core import LEGACY_DEFAULT_STREAM, PER_THREAD_DEFAULT_STREAM
-from support import memcpy, memset, peek, sample, sleep_holding_the_gil
+from support import BORROWS, borrow, memcpy, memset, peek, sample, sleep_holding_the_gil
 from test_ownership import at_call_boundary
 
 from devarray import DeviceArray
@@ -54,8 +54,8 @@ def test_a_consumer_must_obey_the_producers_stream(protocol, obeys, cuda_stream,
 
 def test_arrays_hold_poison_until_devarray_reads(cuda_stream, cuda_held_stream):
     array = DeviceArray.zeros(1, "f4", stream=cuda_held_stream)
-    for borrow in (DeviceArray.from_dlpack, DeviceArray.from_cuda_array_interface):
-        borrowed = borrow(array, stream=cuda_held_stream)
+    for way in BORROWS:
+        borrowed = borrow(way, array, stream=cuda_held_stream)
         assert np.isnan(np.frombuffer(peek(borrowed.data_ptr(), 4, cuda_stream), "f4"))
     assert borrowed.to_numpy(stream=cuda_stream) == 0
 
@@ -82,9 +82,14 @@ def test_the_time_out_needs_no_gil(cuda_stream):
 
 
 def test_a_released_hold_never_times_out(cuda_stream):
-    with hold(cuda_stream, timeout=1):
+    """Its timer would open the gate of a later hold. Gates are reused after a few hundred."""
+    with hold(cuda_stream, timeout=0.5):
         copy_on(cuda_stream, cuda_stream)
-        time.sleep(1.1)
+    for _ in range(400):
+        hold(cuda_stream, timeout=60)
+        DeviceArray.empty(0, "u1", stream=cuda_stream).data_ptr()
+    time.sleep(0.6)
+    copy_on(cuda_stream, cuda_stream)
 
 
 def test_a_hold_needs_a_time_out(cuda_stream):
@@ -123,16 +128,19 @@ def test_another_threads_default_stream_is_not_held(cuda_stream):
 @pytest.mark.simulated
 def test_work_on_a_wrong_stream_gets_time_to_go_wrong(cuda_stream, monkeypatch):
     """The simulator runs such work first anyway, so watch the pauses, on a clock of our own."""
-    pauses = []
+    pauses, launches = [], []
 
     def sleep(seconds):
+        while launches:  # only now, or the simulator would have finished it by the second query
+            launches.pop()()
         is_held = all(cu.cuStreamQuery(cuda_stream.handle)[0] for _ in range(2))
         pauses.append(seconds if is_held else 0)
 
     def grace(launch_stream):
         pauses.clear()
         with hold(cuda_stream, timeout=60):
-            memset(DeviceArray.empty(4, "u1", stream=cuda_stream).data_ptr(), 1, 4, launch_stream)
+            pointer = DeviceArray.empty(4, "u1", stream=cuda_stream).data_ptr()
+            launches.append(lambda: memset(pointer, 1, 4, launch_stream))
         return sum(pauses)
 
     monkeypatch.setattr(time, "sleep", sleep)

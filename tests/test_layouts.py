@@ -19,7 +19,7 @@ from check_support import (
 )
 from cuda.bindings import driver as cu
 from cuda.core import LegacyPinnedMemoryResource
-from support import memcpy, ok, peek, same, sample
+from support import BORROWS, borrow, memcpy, ok, peek, same, sample
 
 import devarray
 import devarray.cupy as cp
@@ -53,12 +53,12 @@ def copy_by_strides(target, source, stream):
 @pytest.mark.parametrize(
     ("layout", "strides", "alignment"),
     [
-        ("c-order", (24, 4), 256),
-        ("f-order", (4, 20), 256),
-        ("gaps", (48, 8), 256),
+        ("c-order", (24, 4), 512),
+        ("f-order", (4, 20), 512),
+        ("gaps", (48, 8), 512),
         ("reversed", (-24, -4), 4),
         ("element-aligned", (24, 4), 4),
-        ("padded-rows", (32, 4), 256),
+        ("padded-rows", (32, 4), 512),
     ],
 )
 def test_strides_and_alignment(layout, strides, alignment):
@@ -105,8 +105,7 @@ def test_views_copies_and_borrowers(readonly, layout, level):
         for twin in (
             view,
             view.copy(),
-            DeviceArray.from_dlpack(view),
-            DeviceArray.from_cuda_array_interface(view),
+            *(borrow(way, view) for way in BORROWS),
         ):
             same(twin.to_numpy(), take(host))
     array.close()

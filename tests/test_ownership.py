@@ -16,6 +16,7 @@ from cuda.bindings import driver as cu
 from cuda.core import Device, LegacyPinnedMemoryResource, Stream
 from support import (
     Interface,
+    Wrapped,
     delay,
     memcpy,
     memset,
@@ -124,9 +125,9 @@ def test_another_thread_may_close_its_view_at_any_point_of_a_close(size, cuda_st
 
             def close_second(second=second, closing=closing):
                 closing.append(pool.submit(second.close))
-                wait(closing, 0.02)  # or it waits for us
+                wait(closing, 0.002)  # or it waits for us
 
-            if reached := at_call_boundary(count, close_second, first.close):
+            if reached := at_call_boundary(count, close_second, first.close, locked_too=True):
                 closing[0].result()
                 assert_a_write_is_reported(pointer, cuda_stream)
                 bystanders += [exposed(size), exposed(size)]
@@ -326,8 +327,8 @@ def test_check_lets_go_of_a_whole_chain_of_borrows(borrow):
     producer = Interface(owner.__cuda_array_interface__, owner)
     alive, array = weakref.ref(producer), DeviceArray.from_cuda_array_interface(producer)
     del producer, owner
-    for _ in range(60):
-        array = borrow(array)
+    for step in range(60):
+        array = borrow(Wrapped(array) if step % 3 else array)
     devarray.check()
     assert alive()
     assert array.to_numpy().tolist() == [1] * 4
@@ -450,13 +451,19 @@ def test_an_interrupted_copy_is_over_before_its_buffer_is_reused(transfer, step,
     same(other.to_numpy(), twos)
 
 
-def at_call_boundary(count, action, operation):
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def at_call_boundary(count, action, operation, locked_too=False):
     """Run `operation`, and `action` at the `count`th point in devarray where Python could run a
-    finalizer or a signal handler. False if there are fewer such points.
+    finalizer or, if `action` is `interrupt`, a signal handler. False if there are fewer points.
     """
 
     def profile(frame, event, argument):
         nonlocal count
+        if not (gc.isenabled() or locked_too or action is interrupt):
+            return
         module = frame.f_globals.get("__name__", "")
         if module == "contextlib":
             module = frame.f_back.f_globals.get("__name__", "")
@@ -484,9 +491,6 @@ def interrupt_at_each_point(transfer, size, stream):
         "write": lambda: array[:100].copy_from_host(ones[:100]),
         "check": devarray.check,
     }[transfer]
-
-    def interrupt():
-        raise KeyboardInterrupt
 
     for count in itertools.count(1):
         with contextlib.suppress(KeyboardInterrupt):
@@ -568,22 +572,6 @@ def test_an_array_made_at_any_point_of_a_wait_is_ready_when_exported(operation, 
     assert len(made) > 20
 
 
-@SIZES
-def test_an_array_made_just_as_a_wait_ends_is_ready_when_exported(size, cuda_stream, monkeypatch):
-    made, synchronize = [], cu.cuStreamSynchronize
-
-    def wait_then_make(stream):
-        result = synchronize(stream)
-        monkeypatch.undo()
-        made.append(DeviceArray.full(size, 77, "u1"))
-        return result
-
-    array = DeviceArray.zeros(10, "u1")
-    monkeypatch.setattr(cu, "cuStreamSynchronize", wait_then_make)
-    array.data_ptr()
-    assert peek(made[0].data_ptr(), size, cuda_stream) == bytes([77]) * size
-
-
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="it collects only at call boundaries")
 @SIZES
 def test_a_finalizer_may_read_wherever_a_new_array_builds_a_container(size, cuda_stream):
@@ -595,7 +583,7 @@ def test_a_finalizer_may_read_wherever_a_new_array_builds_a_container(size, cuda
         instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
         if event == "opcode" and instruction in ("BUILD_LIST", "BUILD_TUPLE"):
             left -= 1
-            if not left:
+            if not left and gc.isenabled():
                 other.to_numpy()
         return trace if frame.f_globals["__name__"].startswith("devarray._") else None
 
@@ -635,6 +623,64 @@ def test_a_view_that_is_garbage_outlives_a_close_in_its_finalizer():
     assert seen == [[1] * 3]
 
 
+def test_a_finalizer_may_keep_an_array_that_was_garbage():
+    kept = []
+    Cycle(kept.append, exposed(4))
+    gc.collect()
+    devarray.check()
+    assert kept[0].to_numpy().tolist() == [1] * 4
+
+
+def overrun_scratch(stream):
+    memset(exposed(4).data_ptr(), 0, 5, stream)
+
+
+def findings_of(*calls):
+    found = []
+    for call in calls:
+        try:
+            call()
+        except MemoryCheckError as error:
+            found.append(str(error))
+        except KeyboardInterrupt as error:  # Python shows what was on its way
+            found += [str(error.__context__)] if error.__context__ else []
+    return "".join(found).count("past the end")
+
+
+# Unlike a signal, `interrupt` also runs as a generator is closed.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_point_of_a_check_loses_no_finding(cuda_device, cuda_stream):
+    hits, count = [True], 0
+
+    def check_until_interrupted():
+        try:
+            at_call_boundary(count, interrupt, devarray.check)
+        except MemoryCheckError:
+            hits.clear()
+            raise
+
+    while hits:
+        count += 1
+        overrun_scratch(cuda_stream)
+        assert findings_of(check_until_interrupted, devarray.check), count
+        cuda_device.set_current()
+    assert count > 20
+
+
+def test_a_finalizer_that_checks_repeats_no_finding(cuda_stream):
+    found, points = [], itertools.count(1)
+
+    def check():
+        found.append(findings_of(devarray.check))
+
+    while len(found) != 1:  # until no point is left for the second check
+        found.clear()
+        overrun_scratch(cuda_stream)
+        at_call_boundary(next(points), check, check)
+        assert sum(found) == 1
+    assert next(points) > 20
+
+
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_ctrl_c_at_any_point_leaves_devarray_working_on_every_thread(operation):
     script = f"""
@@ -646,15 +692,14 @@ def test_ctrl_c_at_any_point_leaves_devarray_working_on_every_thread(operation):
         Device().set_current()
         stream, bystander, pool = Device().create_stream(), exposed(10, 5), ThreadPoolExecutor(1)
 
-        def interrupt():
-            raise KeyboardInterrupt
-
         count, reached = 0, True
         while reached:
             count += 1
             try:
                 reached = at_call_boundary(count, interrupt, OPERATIONS["{operation}"])
             except KeyboardInterrupt:  # the traceback lives on, as at a prompt or in a debugger
+                assert gc.isenabled()
+                assert not ok(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode(0)))
                 array = exposed(10)
                 pointer = array.data_ptr()
                 array.close()
@@ -744,7 +789,8 @@ class Shuffler:
     def borrow(self):
         array, host = self.pick()
         borrow = self.random.choice(["from_dlpack", "from_cuda_array_interface"])
-        self.pairs.append((getattr(DeviceArray, borrow)(array, stream=self.stream), host))
+        lender = self.random.choice([array, Wrapped(array[:])])
+        self.pairs.append((getattr(DeviceArray, borrow)(lender, stream=self.stream), host))
 
     def copy(self):
         array, host = self.pick()

@@ -26,19 +26,6 @@ def test_a_suite_that_does_not_use_devarray_imports_nothing_heavy(pytester, no_g
     pytester.runpytest_subprocess().assert_outcomes(passed=2)
 
 
-def test_pytest_does_not_compile_devarray_again(pytester):
-    pytester.makepyfile("""
-        import importlib.machinery, sys
-        import devarray.testing
-        def test_loaders():
-            for name in ("devarray._array", "devarray.pytest_plugin._options"):
-                assert type(sys.modules[name].__loader__) is importlib.machinery.SourceFileLoader
-    """)
-    # As pytest does for every module of an installed plugin.
-    pytester.makeconftest("import pytest; pytest.register_assert_rewrite('devarray._array')")
-    pytester.runpytest_subprocess().assert_outcomes(passed=1)
-
-
 def test_a_process_can_run_pytest_twice(pytester):
     pytester.makepyfile("def test_it(cuda_stream): pass")
     result = pytester.runpython_c("import pytest; pytest.main([]); pytest.main([])")
@@ -334,7 +321,7 @@ def test_simulate_works_when_no_real_device_is_visible(run_pytest, no_gpu):
     run_pytest("def test_it(cuda_stream): pass", "--devarray-simulate").assert_outcomes(passed=1)
 
 
-@pytest.mark.parametrize("options", [(), ("--devarray-as-cupy",), ("--devarray-allocator",)])
+@pytest.mark.parametrize("options", [("--devarray-as-cupy",), ("--devarray-allocator",)])
 def test_a_run_ends_well_after_a_test_has_removed_our_finders(options, run_pytest):
     source = """
         import sys

@@ -85,6 +85,26 @@ def test_cuda_core_allocates_checked_memory_on_every_thread(run_pytest, workers)
     assert_only_the_overrun_fails(run_pytest(source, "--devarray-allocator", "-rfE", *workers), 4)
 
 
+@pytest.mark.parametrize("options", [[], ["--devarray-allocator"]])
+def test_the_option_changes_no_verdict(run_pytest, options):
+    source = """
+        def test_a_capturing_stream_is_refused(cuda_device, cuda_stream):
+            builder = cuda_device.create_graph_builder().begin_building("relaxed")
+            for stream in (builder, builder.stream):
+                with pytest.raises(RuntimeError, match="capturing stream"):
+                    cuda_device.allocate(8, stream=stream)
+            builder.end_building()
+        def test_no_stream_is_refused(cuda_device):
+            with pytest.raises(TypeError):
+                cuda_device.allocate(8, stream=None)
+        def test_the_pool_answers(cuda_device):
+            resource = cuda_device.memory_resource
+            assert int(resource.handle) == int(ok(cu.cuDeviceGetMemPool(cuda_device.device_id)))
+            assert resource.attributes.release_threshold > 0 and not resource.is_ipc_enabled
+    """
+    run_pytest(source, *options).assert_outcomes(passed=3)
+
+
 def test_cupy_allocates_checked_memory(run_pytest, fake_cupy):
     result = run_pytest(THROUGH_CUPY, "-odevarray_allocator=true", "-rfE", "--devarray-leaks")
     assert_only_the_overrun_fails(result, 2)
@@ -123,7 +143,7 @@ def test_both_are_undone_at_the_end(pytester, fake_cupy, before):
         import cupy, cuda.core, devarray
         def test_it():
             assert cupy.allocator is not cupy.pool
-            assert type(cuda.core.Device().memory_resource) is devarray.CheckedMemoryResource
+            assert isinstance(cuda.core.Device().memory_resource, devarray.CheckedMemoryResource)
     """)
     script = f"""
         import sys, pytest, devarray
@@ -132,7 +152,7 @@ def test_both_are_undone_at_the_end(pytester, fake_cupy, before):
         assert pytest.main(["--devarray-allocator", "-Wignore"]) == 0
         import cupy, cuda.core
         assert cupy.allocator is cupy.pool
-        assert type(cuda.core.Device().memory_resource) is not devarray.CheckedMemoryResource
+        assert not isinstance(cuda.core.Device().memory_resource, devarray.CheckedMemoryResource)
         assert not [f for f in sys.meta_path if f not in finders and "devarray" in repr(f)]
     """
     run_python(script, imports=False)

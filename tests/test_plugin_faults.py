@@ -301,8 +301,8 @@ def test_strict_checks_fault_and_recover(run_pytest):
                 pointer = array.data_ptr()
             simulator.access(pointer, 2, cuda_stream)
         def test_reads_past_a_librarys_buffer(cuda_device, cuda_stream):
-            buffer = cuda_device.allocate(256, stream=cuda_stream)
-            simulator.access(int(buffer.handle), 257, cuda_stream)
+            buffer = cuda_device.allocate(512, stream=cuda_stream)
+            simulator.access(int(buffer.handle), 513, cuda_stream)
     """
     options = ["--devarray-checks=strict", "--devarray-allocator", "-rfE", "-pxdist", "-n1"]
     result = run_pytest(source, *options)
@@ -310,7 +310,7 @@ def test_strict_checks_fault_and_recover(run_pytest):
     for name, array in [
         ("test_reads_past_the_end", "float32[4]"),
         ("test_keeps_a_pointer", "int16[5]"),
-        ("test_reads_past_a_librarys_buffer", "uint8[256]"),
+        ("test_reads_past_a_librarys_buffer", "uint8[512]"),
     ]:
         assert f"{array}, allocated at test_inner.py:" in reports(result)[name]
 

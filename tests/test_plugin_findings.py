@@ -262,7 +262,7 @@ def test_a_failed_tests_arrays_leave_room_for_other_libraries(run_pytest, monkey
 
 
 @pytest.mark.simulated
-def test_a_closed_array_leaves_room_for_other_libraries(run_pytest, monkeypatch):
+def test_a_passing_tests_arrays_leave_room_for_other_libraries(run_pytest, monkeypatch):
     monkeypatch.delenv("DEVARRAY_SIMULATE")
     source = """
         simulator.install(memory=64 << 20)
@@ -271,8 +271,18 @@ def test_a_closed_array_leaves_room_for_other_libraries(run_pytest, monkeypatch)
             with DeviceArray.empty(40 << 20, "u1") as array:
                 array.data_ptr()
         def test_other_library(cuda_device): ok(cu.cuMemFree(ok(cu.cuMemAlloc(48 << 20))))
+
+        @pytest.fixture
+        def argument(cuda_device): return DeviceArray.empty(40 << 20, "u1")
+        def test_takes_a_fixture(argument): argument.data_ptr()
+        def test_after_that(cuda_device): test_other_library(cuda_device)
+        class TestIt:
+            def test_self(self, cuda_device):
+                self.array = DeviceArray.empty(40 << 20, "u1")
+                self.array.data_ptr()
+            def test_next(self, cuda_device): test_other_library(cuda_device)
     """
-    run_pytest(source).assert_outcomes(passed=2)
+    run_pytest(source).assert_outcomes(passed=6)
 
 
 def test_a_fixtures_own_hooks_for_lost_errors_end_with_it(run_pytest):

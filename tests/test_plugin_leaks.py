@@ -146,3 +146,25 @@ def test_a_wider_fixture_owns_the_buffers_that_it_keeps_and_no_others(run_pytest
         def test_leaks(resource, workspace): cache.append(resource.allocate(9))
     """
     assert outcomes(run_pytest(source, "--devarray-leaks", "-rfE")) == {"test_leaks": ["FAILED"]}
+
+
+def test_a_fixtures_arrays_add_no_work_to_later_tests(run_pytest):
+    source = """
+        import sys
+        lines = []
+
+        @pytest.fixture(scope="module")
+        def many(cuda_device): return [DeviceArray.empty(1, "u1") for _ in range(3000)]
+        def count(frame, event, argument):
+            lines.extend([1] * (event == "line"))
+            return count if "devarray" in frame.f_globals["__name__"] else None
+        def test_first(many): pass
+        def test_starts_counting(many): sys.settrace(count)
+        def test_counted(many): DeviceArray.zeros(1, "u1").data_ptr()
+        def test_last(many):
+            sys.settrace(None)
+            print("lines", len(lines))
+    """
+    result = run_pytest(source, "--devarray-leaks", "-s")
+    result.assert_outcomes(passed=4)
+    assert 100 < int(re.search(r"lines (\d+)", str(result.stdout))[1]) < 3000

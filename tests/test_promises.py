@@ -15,7 +15,19 @@ from cuda.core import (
     PinnedMemoryResource,
 )
 from cuda.core.utils import StridedMemoryView
-from support import delay, memcpy, memset, ok, peek, run_python, same, sample
+from support import (
+    BORROWS,
+    Wrapped,
+    borrow,
+    delay,
+    memcpy,
+    memset,
+    ok,
+    peek,
+    run_python,
+    same,
+    sample,
+)
 
 import devarray
 from devarray import DeviceArray, simulator
@@ -186,6 +198,7 @@ def test_devices_are_never_switched_silently(cuda_stream_factory):
         lambda: DeviceArray.empty(1, "u1", device=0, stream=stream),
         lambda: here.to_numpy(stream=stream),
         lambda: DeviceArray.from_dlpack(here, stream=stream),
+        lambda: DeviceArray.from_dlpack(Wrapped(here), stream=stream),
         lambda: here.__setitem__(..., DeviceArray.zeros(2, "u1", device=1)),
         lambda: DeviceArray.empty(1, "u1", memory_resource=Device(1).memory_resource),
     ):
@@ -218,8 +231,8 @@ def test_a_callers_memory_resource(resource, kind, size):
         pytest.skip(str(error))
     array = DeviceArray.from_numpy(host, memory_resource=resource)
     array[1::1000] = host[1::1000] = 3
-    assert array.data_ptr() % 256 == 0
-    for twin in (array, array.copy(), DeviceArray.from_dlpack(array)):
+    assert array.data_ptr() % 512 == 0
+    for twin in (array, array.copy(), *(borrow(way, array) for way in BORROWS)):
         assert twin.__dlpack_device__() == (kind, 0)
         same(twin.to_numpy(), host)
     assert np.from_dlpack(array, device="cpu", copy=False).ctypes.data == array.data_ptr()
@@ -266,7 +279,7 @@ def test_closing_an_arrays_default_stream_harms_nothing():
     assert not LEGACY_DEFAULT_STREAM.is_closed
 
 
-def test_one_upload_never_spans_two_allocations():
+def test_one_copy_never_spans_two_allocations():
     script = """
         # A real pool may place allocations back to back; have the simulator do so.
         import ctypes, mmap

@@ -137,6 +137,12 @@ def test_a_drop_unmaps_at_the_first_device_wide_wait(wait, level, cuda_stream):
     assert result.to_numpy().tolist() == [3] * 8
 
 
+def test_an_array_that_was_never_used_is_filled_before_it_is_unmapped(level):
+    for _ in range(3):
+        DeviceArray.zeros(8, "u1")
+    assert not DeviceArray.zeros(8, "u1").to_numpy().any()
+
+
 def test_a_stale_pointer_is_not_given_to_the_next_arrays(level):
     with DeviceArray.zeros(8, "u1") as array:
         pointer = array.data_ptr()

@@ -14,6 +14,7 @@ import pytest
 from support import run_python, sleep_holding_the_gil
 
 from devarray._cuda import system
+from devarray.simulator import _system as simulators
 
 WINDOWS = sys.platform == "win32"
 ASK = """
@@ -44,7 +45,7 @@ def install(prelude="", **environment):
 def build(library, code, *flags):
     source = library.with_name("source.c")
     source.write_text(code)
-    compiler = system.split_command(os.environ.get("CC") or system.C_COMPILER)
+    compiler = simulators.split_command(os.environ.get("CC") or simulators.C_COMPILER)
     subprocess.run([*compiler, "-o", library, source, *flags], check=True)
 
 
@@ -96,7 +97,12 @@ def test_a_driver_that_is_not_a_library_is_broken(driver_path):
 def test_a_driver_that_misses_a_library_is_broken_and_not_absent(driver_path):
     part = driver_path.with_name("part" + driver_path.suffix)
     build(part, "int part(void) { return 1; }", "-shared")
-    build(driver_path, "int part(void); int f(void) { return part(); }", part, *system.DRIVER_FLAGS)
+    build(
+        driver_path,
+        "int part(void); int f(void) { return part(); }",
+        part,
+        *simulators.DRIVER_FLAGS,
+    )
     assert ask() == "True\n"
     part.unlink()
     assert ask().startswith("the CUDA driver does not load (")
@@ -124,7 +130,7 @@ def test_absent_and_broken_drivers_are_told_apart_in_russian(
 
 
 def test_the_simulator_refuses_once_another_driver_is_loaded(driver_path):
-    build(driver_path, "int driver;", *system.DRIVER_FLAGS)
+    build(driver_path, "int driver;", *simulators.DRIVER_FLAGS)
     prelude = f"""
     import ctypes
     ctypes.CDLL({str(driver_path)!r})"""
@@ -188,11 +194,11 @@ def test_a_timer_that_is_cancelled_or_not_due_writes_nothing():
 
 
 def test_discarded_pages_keep_their_address_and_can_be_written_again():
-    pages = system.private_pages(1 << 20)
+    pages = simulators.private_pages(1 << 20)
     address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
     assert pages[:] == bytes(1 << 20)
     ctypes.memset(address, 1, 1 << 20)
-    system.discard(pages)
+    simulators.discard(pages)
     ctypes.memset(address, 2, 1 << 20)
     assert pages[:] == b"\2" * (1 << 20)
 

@@ -1,28 +1,27 @@
 """Copies and fills of any layout, without kernels.
 
-Every function needs the device to be current, and works on its private stream. All but `fill` and
-`start` return when their work is finished, even by an exception. `held` says that a stream is held.
+Every function needs the device current, and works on its private stream. `fill` and `start`
+only queue their work. The rest return when it is finished, even by an exception. `held` says that a
+stream may be held.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from cuda.bindings import driver as cu
 
 from devarray._cuda import pieces
-from devarray._cuda.devices import Gpu
+from devarray._cuda.devices import LARGEST_SEND, Gpu
 from devarray._cuda.driver import ok
 from devarray._cuda.staging import LARGE_BUFFER, SMALL_BUFFER, Pinned
-from devarray._layout import BYTE, Layout, address_of, opaque
+from devarray._layout import Layout, address_of, opaque
 from devarray._patterns import tile
 
 # From these sizes until threads pay, the driver moves pageable memory faster than we stage it.
 _DIRECT_UPLOAD, _DIRECT_DOWNLOAD = 64 << 10, LARGE_BUFFER
 # A driver call and its Python take as long as moving this many bytes.
 WORTH_A_CALL = 132 << 10
-SMALL_COPY = 16 << 10  # up to this size, a bytes object is the quickest way to a staging buffer
-_SEED = 64 << 10
+_SEED = 16 << 10
 _MEMSETS = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
 
 Range = tuple[int, int]  # address, size
@@ -30,15 +29,14 @@ Range = tuple[int, int]  # address, size
 
 def copy_now(gpu: Gpu, to: int, source: int, size: int) -> None:
     try:
-        start(gpu, to, source, size)
+        ok(cu.cuMemcpyAsync(to, source, size, gpu.stream))
     finally:
         ok(gpu.finish())
 
 
 def start(gpu: Gpu, to: int, source: int, size: int) -> None:
     """Queue a copy. Call `gpu.finish` first thing in a `finally`, or it may outlast its buffer."""
-    if (result := cu.cuMemcpyAsync(to, source, size, gpu.stream))[0]:
-        ok(result)
+    ok(cu.cuMemcpyAsync(to, source, size, gpu.stream))
 
 
 def gather(gpu: Gpu, ranges: Sequence[Range]) -> Iterator[tuple[Pinned, int]]:
@@ -90,8 +88,8 @@ def _batches(ranges: Sequence[Range]) -> Iterator[list[tuple[int, int, int]]]:
         yield batch
 
 
-def _lie_alike(layout: Layout, host: np.ndarray) -> bool:
-    flags = host.flags
+def _lie_alike(layout: Layout, other: Layout | np.ndarray) -> bool:
+    flags = other if isinstance(other, Layout) else other.flags
     return (layout.c_contiguous and flags.c_contiguous) or (
         layout.f_contiguous and flags.f_contiguous
     )
@@ -99,22 +97,20 @@ def _lie_alike(layout: Layout, host: np.ndarray) -> bool:
 
 def upload(gpu: Gpu, address: int, layout: Layout, host: np.ndarray, held: bool = True) -> None:
     """Write `host`, which has the layout's shape and dtype."""
-    size = layout.nbytes
+    if not (size := layout.nbytes):
+        return
     if not layout.contiguous:
         return pieces.move(gpu, address, layout, host, upload=True, held=held)
     if layout.size > 1 and not any(host.strides):
         fill(gpu, address, size, opaque(host)[(0,) * host.ndim + (...,)].tobytes())
-        ok(gpu.finish())
+        gpu.flush()
     # While a stream is held, a large pageable copy may block.
     elif _DIRECT_UPLOAD < size < pieces.WORTH_THREADS and not held and _lie_alike(layout, host):
         copy_now(gpu, address, address_of(host), size)
     elif size <= LARGE_BUFFER:
-        buffer, host = gpu.staging.take(size), opaque(host) if layout.is_record else host
+        buffer = gpu.staging.take(size)
         try:
-            if size <= SMALL_COPY:
-                buffer.view[:size] = host.tobytes(layout.order)
-            else:
-                layout.over(buffer.view)[...] = host
+            layout.over(buffer.view)[...] = opaque(host)
             copy_now(gpu, address, buffer.address, size)
         finally:
             gpu.staging.give(buffer)
@@ -130,6 +126,8 @@ def fits_one_fetch(span: int, wanted: int) -> bool:
 def download(gpu: Gpu, address: int, layout: Layout, host: np.ndarray, held: bool = True) -> None:
     """Read into `host`, which has the layout's shape and dtype."""
     size, span = layout.nbytes, layout.high - layout.low
+    if not size:
+        return
     if fits_one_fetch(span, size):
         buffer = gpu.staging.take(span)
         try:
@@ -144,33 +142,24 @@ def download(gpu: Gpu, address: int, layout: Layout, host: np.ndarray, held: boo
 
 
 def fill(gpu: Gpu, address: int, size: int, pattern: bytes) -> None:
-    """Queue the repetition of `pattern` over contiguous bytes, and do not wait."""
-    unit, word, seed, seed_address = _prepared(pattern)
-    if unit and not (address | size) % unit:
-        ok(_MEMSETS[unit](address, word, size // unit, gpu.stream))
-        return
-    done = min(size, len(seed))
-    # The driver has read pageable memory by the time that it returns.
-    start(gpu, address, seed_address, done)
-    while done < size:
-        start(gpu, address + done, address, min(done, size - done))
-        done *= 2
-
-
-@functools.lru_cache(32)
-def _prepared(pattern: bytes) -> tuple[int, int, np.ndarray, int]:
-    """The unit (or 0) and word of a memset for `pattern`; some repetitions, and their address."""
-    units = (unit for unit in _MEMSETS if pattern == pattern[:unit] * (len(pattern) // unit))
-    size = max(1, _SEED // len(pattern)) * len(pattern)
-    seed = np.frombuffer(tile(pattern, 0, size), BYTE)
-    unit = next(units, 0)
-    return unit, int.from_bytes(pattern[:unit], "little"), seed, address_of(seed)
+    """Queue the repetition of `pattern` over contiguous bytes."""
+    for unit, memset in _MEMSETS.items():
+        if not (address | size) % unit and pattern == pattern[:unit] * (len(pattern) // unit):
+            ok(memset(address, int.from_bytes(pattern[:unit], "little"), size // unit, gpu.stream))
+            break
+    else:  # upload a few repetitions, and double them on the device
+        done = min(size, max(1, _SEED // len(pattern)) * len(pattern))
+        for at in range(0, done, LARGEST_SEND):
+            gpu.send(address + at, tile(pattern, at, min(LARGEST_SEND, done - at)))
+        while done < size:
+            start(gpu, address + done, address, min(done, size - done))
+            done *= 2
+    gpu.queued[object()] = None
 
 
 def copy(gpu: Gpu, address: int, layout: Layout, origin: int, origin_layout: Layout) -> None:
     """Copy between device arrays of one shape and dtype, which may overlap."""
-    alike = layout.contiguous and origin_layout.contiguous and layout.order == origin_layout.order
-    if alike and abs(address - origin) >= layout.nbytes:
+    if _lie_alike(layout, origin_layout) and 0 < layout.nbytes <= abs(address - origin):
         return copy_now(gpu, address, origin, layout.nbytes)
     # The driver may refuse a pitched copy within a device, and can neither reverse nor transpose.
     host = layout.empty()

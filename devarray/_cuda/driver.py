@@ -1,14 +1,18 @@
-"""Is there a usable driver, and did a call to it succeed."""
+"""Is there a usable driver, and how to call it."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from cuda.bindings import driver as cu
 
 from devarray._cuda.system import driver_is_installed
 from devarray._errors import CaptureError, CudaError, NoDeviceError
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _NO_GPU = (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY)
-RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+GLOBAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 DURING_CAPTURE = (
     "a stream is being captured into a CUDA graph, so the host cannot wait for the device; "
     "read, write or check arrays before the capture begins or after it ends"
@@ -22,6 +26,24 @@ def ok(result: tuple) -> Any:
             raise CaptureError(f"{status.name}: {DURING_CAPTURE}")
         raise CudaError(f"{status.name}: {(cu.cuGetErrorString(status)[1] or b'').decode()}")
     return result[-1]
+
+
+def relaxed(function: Function) -> Function:
+    """Let a function allocate and wait for streams without invalidating anyone's graph capture.
+
+    It is no context manager, because Ctrl-C could stop one before it restored the thread's mode.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        mode = GLOBAL  # CUDA's default, for when Ctrl-C or a ruined context hides the answer
+        try:
+            mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1] or GLOBAL
+            return function(*args, **kwargs)
+        finally:
+            cu.cuThreadExchangeStreamCaptureMode(mode)
+
+    return cast(Function, call)
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -4,15 +4,8 @@ from cuda.bindings import driver as cu
 from cuda.core import Stream
 
 from devarray._cuda.devices import Scope
-from devarray._cuda.driver import ok
-from devarray._cuda.streams import StreamRef, capture_of, context_of, make_visible
-
-_GLOBAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
-
-
-def is_recording(stream: StreamRef) -> bool:
-    with stream.gpu.scope() as previous, stream.gpu.stream_scope(previous):
-        return bool(capture_of(stream.handle))
+from devarray._cuda.driver import GLOBAL, ok
+from devarray._cuda.streams import StreamRef, context_of, make_visible
 
 
 class Recording:
@@ -21,9 +14,9 @@ class Recording:
     def __init__(self, stream: StreamRef) -> None:
         self._stream = stream
         self._graph: cu.CUgraph | None = None
-        with stream.gpu.scope() as previous, stream.gpu.stream_scope(previous):
+        with stream.gpu.callers_scope():
             self._context = context_of(stream.handle)
-            ok(cu.cuStreamBeginCapture(stream.handle, _GLOBAL))
+            ok(cu.cuStreamBeginCapture(stream.handle, GLOBAL))
         self._visible = make_visible(Stream.from_handle(stream.handle))
 
     def end(self) -> str | None:

@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 
 from devarray._cuda import system
 from devarray._cuda.devices import Gpu
-from devarray._cuda.driver import ok
+from devarray._cuda.driver import ok, relaxed
 from devarray._cuda.staging import LARGE_BUFFER, Pinned
 from devarray._layout import Integers, Layout, dense_strides, words
 
@@ -207,6 +207,7 @@ def _helpers() -> "ThreadPoolExecutor":
 
 
 def _run_together(gpu: Gpu, streams: list[cu.CUstream], queue: deque[_Piece]) -> None:
+    @relaxed
     def help_out(stream: cu.CUstream) -> None:
         with gpu.scope():
             _run(gpu, stream, queue)

@@ -19,15 +19,15 @@ class Residence(NamedTuple):
     end: int
 
 
-_ATTRIBUTES = [
-    getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
-    for name in ("MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL", "RANGE_START_ADDR", "RANGE_SIZE")
-]
+_NAMES = "MEMORY_TYPE", "IS_MANAGED", "MAPPED", "DEVICE_ORDINAL", "RANGE_START_ADDR", "RANGE_SIZE"
+_ATTRIBUTES = [getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in _NAMES]
 _KINDS = {0: CPU, 1: PINNED}
 
 
 def residence_of(address: int) -> Residence:
     values = ok(cu.cuPointerGetAttributes(len(_ATTRIBUTES), _ATTRIBUTES, address))
-    memory_type, managed, ordinal, start, size = map(int, values)
+    memory_type, managed, mapped, ordinal, start, size = map(int, values)
     kind = MANAGED if managed else _KINDS.get(memory_type, CUDA)
+    if kind == CUDA and not mapped:  # only reserved, so a device can use it no more than the host's
+        kind = CPU
     return Residence(kind, ordinal, start, start + size)

@@ -1,4 +1,4 @@
-"""Callers' streams: what `stream=` means, and how to wait for and order them, capture or not."""
+"""Callers' streams: what `stream=` means, and how to order them, capture or not."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from cuda.bindings import driver as cu
 from cuda.core import Device, Stream, StreamOptions
 
 from devarray._cuda.devices import DeviceLike, Gpu, Scope, gpu_for, gpu_of, ordinal_of, start_driver
-from devarray._cuda.driver import DURING_CAPTURE, ok
+from devarray._cuda.driver import DURING_CAPTURE, ok, relaxed
 from devarray._errors import CaptureError
 
 LEGACY, PER_THREAD = 1, 2
@@ -82,13 +82,9 @@ def stream_handle(stream: Any) -> int:
 
 def stream_for(stream: Any, device: DeviceLike = None) -> StreamRef:
     """What `stream=` and `device=` mean. `stream` may be a StreamRef already."""
-    if type(stream) is Stream and not stream.is_closed:
-        known = _refs.get(id(stream))
-        ref = (known and known()) or _ref_to(stream, device)
-    elif stream is None:
+    if stream is None:
         return default_stream(gpu_for(device))
-    else:
-        ref = stream if type(stream) is StreamRef else _ref_to(stream, device)
+    ref = stream if type(stream) is StreamRef else _ref_to(stream, device)
     if device is not None and (ordinal := ordinal_of(device)) != ref.gpu.ordinal:
         raise ValueError(
             f"the stream is on device {ref.gpu.ordinal} but the array is on device {ordinal}; "
@@ -97,11 +93,13 @@ def stream_for(stream: Any, device: DeviceLike = None) -> StreamRef:
     return ref
 
 
-def _ref_to(stream: StreamLike, device: DeviceLike) -> StreamRef:
-    if (handle := stream_handle(stream)) <= PER_THREAD:
-        return default_stream(gpu_for(device), handle or LEGACY)
+def _ref_to(stream: Any, device: DeviceLike) -> StreamRef:
     known = _refs.get(id(stream))
     ref = known() if known else None
+    if ref and type(stream) is Stream and not stream.is_closed:  # its handle cannot change
+        return ref
+    if (handle := stream_handle(stream)) <= PER_THREAD:
+        return default_stream(gpu_for(device), handle or LEGACY)
     if ref is None or ref.handle != handle:
         start_driver()
         context = context_of(handle)
@@ -134,7 +132,7 @@ def _create(gpu: Gpu, wrapped: StreamLike | None, options: StreamOptions | None)
 @contextlib.contextmanager
 def bound_device(gpu: Gpu) -> Iterator[Device]:
     """This thread's Device, ready to make streams and events."""
-    with gpu.scope() as caller, gpu.stream_scope(caller):
+    with gpu.callers_scope():
         device = Device(gpu.ordinal)
         try:
             device.context  # noqa: B018
@@ -182,27 +180,7 @@ def refuse_capture(handle: int) -> None:
         raise CaptureError(DURING_CAPTURE)
 
 
-def synchronize(gpu: Gpu, handle: int | None, caller: int) -> None:
-    """Wait for a stream, or for the device. Call in `gpu.scope()`, whose value is `caller`."""
-    if caller != gpu.context and (context := gpu.context_for(caller)) != gpu.context:
-        with Scope(context):
-            synchronize(gpu, handle, gpu.context)
-        if handle is not None:
-            return
-    if handle is not None:
-        refuse_capture(handle)
-    if (result := cu.cuCtxSynchronize() if handle is None else cu.cuStreamSynchronize(handle))[0]:
-        ok(result)
-
-
-def synchronize_uncaptured() -> None:
-    """The nearest to a device-wide wait that a capture allows. Call in a `Scope`."""
-    for handle in visible_handles():
-        if not capture_of(handle):
-            ok(cu.cuStreamSynchronize(handle))
-
-
-def order(gpu: Gpu, first: int, then: int) -> bool:
+def order(first: int, then: int) -> bool:
     """Make the stream `then` wait for what is queued on `first`. Needs the caller's context.
 
     False if that would break a capture, and the host must wait for `first` instead.
@@ -210,26 +188,19 @@ def order(gpu: Gpu, first: int, then: int) -> bool:
     captures = capture_of(first), capture_of(then)
     if captures[0] != captures[1] or _UNUSABLE in captures:
         return bool(captures[0])  # captured work has not started, so nothing can wait for it
-    home = context_of(first)
-    spares = gpu.staging.events if home == gpu.context else []
-    try:
-        event = spares.pop()
-    except IndexError:
-        with Scope(home):  # an event records only in its own context
-            event = ok(cu.cuEventCreate(NO_TIMING))
+    with Scope(context_of(first)):  # an event records only in its own context
+        event = ok(cu.cuEventCreate(NO_TIMING))
     try:
         ok(cu.cuEventRecord(event, first))
         ok(cu.cuStreamWaitEvent(then, event, 0))
     finally:
-        if home == gpu.context and not captures[0]:
-            spares.append(event)
-        else:
-            cu.cuEventDestroy(event)
+        cu.cuEventDestroy(event)
     return True
 
 
+@relaxed
 def end_captures(handles: Iterable[int]) -> None:
-    """Abandon the capture of each stream that has one. Call in a `Scope`."""
+    """Abandon the capture of each stream that has one. Needs a context."""
     for handle in handles:
         if handle != LEGACY and capture_of(handle):
             status, graph = cu.cuStreamEndCapture(handle)

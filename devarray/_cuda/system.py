@@ -1,15 +1,12 @@
-"""All that differs between Linux and Windows. It imports neither NumPy nor CUDA."""
+"""What differs between Linux and Windows. It imports neither NumPy nor CUDA."""
 
-import contextlib
 import ctypes
 import errno
 import functools
-import mmap
 import os
 import re
 import shlex
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 
@@ -44,8 +41,7 @@ if sys.platform == "win32":
     from ctypes import wintypes
 
     DRIVER_NAME = "nvcuda.dll"
-    C_COMPILER, DRIVER_FLAGS = "gcc", ["-shared"]
-    _MEM_RESET, _PAGE_READWRITE, _WT_EXECUTEONLYONCE = 0x80000, 4, 8
+    _WT_EXECUTEONLYONCE = 8
     _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 
     @functools.cache
@@ -56,11 +52,6 @@ if sys.platform == "win32":
             if path := ctypes.util.find_library(DRIVER_NAME):
                 raise OSError(f"{path} needs a library that is missing") from None
             raise
-
-    def driver_is_loaded() -> bool:
-        """Whether this process has loaded a driver library already."""
-        _kernel32.GetModuleHandleW.restype = wintypes.HMODULE
-        return bool(_kernel32.GetModuleHandleW(DRIVER_NAME))
 
     def _start_timer(address: int, seconds: float) -> Callable[[], object]:
         timer, milliseconds = wintypes.HANDLE(), wintypes.DWORD(round(seconds * 1000))
@@ -76,25 +67,6 @@ if sys.platform == "win32":
         """The number of cores that this process may run on."""
         return os.cpu_count() or 1
 
-    def private_pages(size: int) -> mmap.mmap:
-        """Zeroed pages that take up memory only once they are touched."""
-        return mmap.mmap(-1, size)
-
-    def discard(pages: mmap.mmap) -> None:
-        """Give the memory back and keep the addresses. The contents become undefined."""
-        start, size = ctypes.byref(ctypes.c_char.from_buffer(pages)), ctypes.c_size_t(len(pages))
-        _kernel32.VirtualAlloc(start, size, _MEM_RESET, _PAGE_READWRITE)
-
-    def library_folder(version: str) -> contextlib.AbstractContextManager[str]:
-        """Where to build and load a library. It is kept, as a loaded one cannot be deleted."""
-        folder = os.path.join(os.environ["LOCALAPPDATA"], "devarray", version)
-        os.makedirs(folder, exist_ok=True)
-        return contextlib.nullcontext(folder)
-
-    def split_command(line: str) -> list[str]:
-        """The words of a command line. Backslashes are part of a word."""
-        return [word.strip('"') for word in shlex.split(line, posix=False)]
-
     def quote_command(arguments: list[str]) -> str:
         """A command line for PowerShell. cmd reads it alike, unless it holds $, ` or %."""
         line = " ".join(map(_quote, arguments))
@@ -108,7 +80,6 @@ if sys.platform == "win32":
 
 else:
     DRIVER_NAME = "libcuda.so.1"
-    C_COMPILER, DRIVER_FLAGS = "cc", ["-shared", "-fPIC", f"-Wl,-soname,{DRIVER_NAME}"]
     _SIGEV_THREAD = 2
 
     class _SigEvent(ctypes.Structure):
@@ -133,14 +104,6 @@ else:
             raise FileNotFoundError(message)
         raise OSError(message)
 
-    def driver_is_loaded() -> bool:
-        """Whether this process has loaded a driver library already."""
-        try:
-            ctypes.CDLL(DRIVER_NAME, mode=os.RTLD_NOLOAD)
-        except OSError:
-            return False
-        return True
-
     def _start_timer(address: int, seconds: float) -> Callable[[], object]:
         librt = ctypes.CDLL("librt.so.1", use_errno=True)
         event = _SigEvent(address, 0, _SIGEV_THREAD, ctypes.cast(librt.time, ctypes.c_void_p))
@@ -154,22 +117,6 @@ else:
     def usable_cores() -> int:
         """The number of cores that this process may run on."""
         return len(os.sched_getaffinity(0))
-
-    def private_pages(size: int) -> mmap.mmap:
-        """Zeroed pages that take up memory only once they are touched."""
-        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-
-    def discard(pages: mmap.mmap) -> None:
-        """Give the memory back and keep the addresses. The contents become undefined."""
-        pages.madvise(mmap.MADV_DONTNEED)
-
-    def library_folder(version: str) -> contextlib.AbstractContextManager[str]:
-        """Where to build and load a library. It is deleted afterwards."""
-        return tempfile.TemporaryDirectory(prefix=f"devarray-{version}-")
-
-    def split_command(line: str) -> list[str]:
-        """The words of a command line."""
-        return shlex.split(line)
 
     def quote_command(arguments: list[str]) -> str:
         """A command line for a POSIX shell."""

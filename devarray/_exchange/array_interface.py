@@ -25,26 +25,28 @@ _RULES = {
 
 def describe(layout: Layout, address: int, readonly: bool, stream: int) -> dict[str, Any]:
     """A dictionary that shares nothing mutable with any other."""
-    constants, only_field = _constants(layout)
-    interface = constants.copy()
-    interface["data"] = address, readonly
-    interface["stream"] = stream
-    if only_field:
-        interface["descr"] = [only_field]
-    # CuPy would read a nameless void field as an empty record, so an opaque type gets none.
-    elif not isinstance(fields := _descr(layout.dtype), str):
-        interface["descr"] = fields
+    typestr, strides = _constants(layout)
+    interface = {
+        "version": 3,
+        "shape": layout.shape,
+        "strides": strides,
+        "typestr": typestr,
+        "data": (address, readonly),
+        "stream": stream,
+        "descr": [("", typestr)],
+    }
+    if typestr[1] == "V":
+        interface["descr"] = _descr(layout.dtype)
+        if isinstance(interface["descr"], str):
+            del interface["descr"]  # CuPy would read a nameless void field as an empty record
     return interface
 
 
 @functools.lru_cache(1024)
-def _constants(layout: Layout) -> tuple[dict[str, Any], tuple[str, str] | None]:
+def _constants(layout: Layout) -> tuple[str, Integers | None]:
     # CuPy takes the item size from the fields, so it needs strides if padding follows them.
     implied = layout.c_contiguous and not has_gaps(layout.dtype)
-    typestr, strides = _typestr(layout.dtype), None if implied else layout.strides
-    constants = {"version": 3, "shape": layout.shape, "strides": strides, "typestr": typestr}
-    constants |= {"data": None, "stream": None}  # so that a copy has room for them
-    return constants, None if typestr[1] == "V" else ("", typestr)
+    return _typestr(layout.dtype), None if implied else layout.strides
 
 
 def _typestr(dtype: np.dtype) -> str:
@@ -81,7 +83,7 @@ def says_enough(interface: Mapping[str, Any]) -> bool:
 
 
 def parse(interface: object) -> Foreign:
-    if type(interface) is not dict and not isinstance(interface, Mapping):
+    if not isinstance(interface, Mapping):
         raise TypeError(f"__cuda_array_interface__ is {reprlib.repr(interface)}; it must be a dict")
     if interface.get("mask") is not None:
         raise ValueError("__cuda_array_interface__ has a mask, which would be lost; fill it first")
@@ -112,13 +114,11 @@ def parse(interface: object) -> Foreign:
 
 
 def _integer(value: Any, low: int, high: int) -> int:
-    if type(value) is not int:
-        if isinstance(value, bool):
-            raise TypeError
-        value = operator.index(value)
-    if not low <= value < high:
+    if isinstance(value, bool):
+        raise TypeError
+    if not low <= (number := operator.index(value)) < high:
         raise ValueError
-    return value
+    return number
 
 
 def _integers(values: object, low: int, count: int | None = None) -> Integers:
@@ -138,7 +138,6 @@ def _data(value: object) -> tuple[int, bool]:
     return _integer(0 if address is None else address, 0, 2**64), bool(readonly)
 
 
-@functools.lru_cache(256)
 def _plain_dtype(typestr: object) -> np.dtype:
     if not isinstance(typestr, str):
         raise TypeError

@@ -6,7 +6,6 @@ NumPy's.
 """
 
 import ctypes
-import functools
 import importlib
 import struct
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ import numpy as np
 from devarray._cuda.pointers import CPU, CUDA, MANAGED, PINNED
 from devarray._cuda.streams import LEGACY, WHOLE_DEVICE, StreamLike, stream_for
 from devarray._exchange.foreign import Foreign
-from devarray._layout import BYTE, MAX_AXES, Integers, Layout, dense, dense_strides, strided
+from devarray._layout import BYTE, MAX_AXES, Integers, Layout, dense_strides, strided
 
 Pair = tuple[int, int]
 Capsule = Any  # Python names the type only from 3.13 on
@@ -57,7 +56,7 @@ _get_name = _python_api("PyCapsule_GetName", ctypes.c_char_p)
 _set_name = _python_api("PyCapsule_SetName", ctypes.c_int, ctypes.c_char_p)
 _get_pointer = _python_api("PyCapsule_GetPointer", ctypes.c_uint64, ctypes.c_char_p)
 _python_api("Py_IncRef", None)(tuple(_USED.values()))  # a capsule does not copy its name
-_deleter_at = functools.lru_cache(16)(ctypes.PYFUNCTYPE(None, ctypes.c_uint64))
+_Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_uint64)
 
 
 class Carrier(np.ndarray):
@@ -72,7 +71,6 @@ class _Description(NamedTuple):
     storage: object  # of the shape and strides that they point to
 
 
-@functools.lru_cache(256)
 def _describe(layout: Layout) -> _Description:
     dtype, ndim = layout.dtype, len(layout.shape)
     code = _CODES.get(dtype.type.__name__) or _CODES.get(dtype.name)
@@ -142,11 +140,11 @@ def export(
     address: int,
     device: Pair,
     versioned: bool,
-    readonly: bool = False,
-    copied: bool = False,
-    owner: object = None,
-) -> tuple[Capsule, Carrier]:
-    """A capsule, and an object that lives exactly as long as its tensor. So does `owner`."""
+    readonly: bool,
+    copied: bool,
+    owner: object,
+) -> Capsule:
+    """A capsule that keeps `owner` alive for exactly as long as its tensor."""
     fields, storage = _describe(layout)
     carrier = Carrier((), BYTE)
     carrier.keeps = storage, owner
@@ -161,7 +159,7 @@ def export(
         )
     else:
         _ONLY_TENSOR.pack_into(memory, 0, *tensor)
-    return capsule, carrier
+    return capsule
 
 
 def capsule_of(obj: Any, stream: StreamLike | None) -> tuple[Capsule, int]:
@@ -177,7 +175,7 @@ def capsule_of(obj: Any, stream: StreamLike | None) -> tuple[Capsule, int]:
     _require_cuda(device_type)
     ref = stream_for(stream, ordinal if device_type == CUDA else None)
     handle = None if device_type == PINNED else ref.handle
-    with ref.gpu.current() as previous, ref.gpu.stream_scope(previous):
+    with ref.gpu.callers_scope():
         try:
             capsule = obj.__dlpack__(stream=handle, max_version=VERSION)
         except TypeError:
@@ -224,8 +222,7 @@ class Tensor:
         dtype = _dtype_of(code, bits, lanes)
         if not 0 <= ndim <= MAX_AXES or (ndim and not lengths) or data + offset >= 2**64:
             raise BufferError(f"the DLPack tensor is malformed (ndim {ndim}); fix the producer")
-        read = _bytes_for(ndim).from_address
-        layout = _layout_of(dtype, read(lengths).raw, read(steps).raw if steps else None)
+        layout = _layout_of(dtype, ndim, lengths, steps)
         kind = MANAGED if device_type == MANAGED else None
         ordinal = ordinal if device_type == CUDA else None
         return Foreign(data + offset, layout, bool(flags & _READ_ONLY), pending, kind, ordinal)
@@ -234,28 +231,23 @@ class Tensor:
         capsule, self._capsule = self._capsule, None
         _set_name(capsule, _USED[self._name])
 
-    def __del__(self, deleter_at: Any = _deleter_at) -> None:
+    def __del__(self, deleter_at: Any = _Deleter) -> None:
         if self._deleter and self._capsule is None:
             deleter_at(self._deleter)(self._address)
 
 
-_bytes_for = functools.cache(lambda count: ctypes.c_char * (8 * count))  # slow to make
+def _layout_of(dtype: np.dtype, ndim: int, lengths: int, steps: int) -> Layout:
+    """`lengths` and `steps` are addresses. No steps means C order."""
 
+    def read(address: int, unit: int) -> Integers:
+        return tuple(n * unit for n in memoryview(ctypes.string_at(address, 8 * ndim)).cast("q"))
 
-@functools.lru_cache(256)
-def _layout_of(dtype: np.dtype, lengths: bytes, steps: bytes | None) -> Layout:
-    shape = tuple(memoryview(lengths).cast("q"))
     try:
-        layout = dense(shape, dtype, "C")
-        if steps is None:
-            return layout
-        strides = tuple(step * dtype.itemsize for step in memoryview(steps).cast("q"))
-        return layout if strides == layout.strides else strided(shape, dtype, strides)
+        return strided(read(lengths, 1), dtype, read(steps, dtype.itemsize) if steps else None)
     except ValueError as error:
         raise BufferError(*error.args) from None
 
 
-@functools.cache
 def _dtype_of(code: int, bits: int, lanes: int) -> np.dtype:
     name = _NAMES.get((code, bits))
     if name is None or lanes != 1:

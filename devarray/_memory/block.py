@@ -1,110 +1,88 @@
-"""The record of one allocation, and the claims on it."""
+"""The record of one allocation: where it lies, what must not change in it, and who made it."""
 
 import contextlib
-import itertools
+import functools
 import linecache
 import os
 import sys
-import traceback
 import weakref
-from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
 
-from devarray import _settings
-from devarray._cuda.streams import StreamRef
-from devarray._layout import Layout
-from devarray._memory.placements import Placement
-from devarray._memory.plan import AFTER, BEFORE, Guards, Plan, Region, Span
+from devarray._memory.guards import AFTER, BEFORE, Plan, Span
 
-if TYPE_CHECKING:
-    from devarray._memory.heap import Heap
-
-# A block's state. It only ever moves down this list.
-LIVE = "live"
-DROPPED = "dropped"  # its last lease has ended; kernels may use it until the device is waited for
-CLOSED = "closed"  # nothing may use it
-RELEASED = "released"  # the memory has gone
-
-NEVER = -1
-
-# Where a block was made: the code, the instruction in it, and the test that was running.
-Origin = tuple[CodeType, int, str | None]
+# Where a block was made: the code, and the instruction in it.
+Origin = tuple[CodeType, int]
 
 
-class Lease(weakref.ref):
-    """The claim of one view or capsule on a block.
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """What kind of memory a block lies in, and what giving it back takes."""
 
-    The heap ends it at `close()`, or after the holder has died. Its death only queues the lease,
-    by a callback that is C code, so it is safe on any thread, in graph capture and at exit.
-    """
+    kind: int  # DLPack's code for device, pinned or managed memory
+    resource: Any = None  # the `memory_resource=` that gives more of it
+    borrowed: bool = False
+    may_wait: bool = False  # freeing it may wait for the device, or run the caller's code
+    prompt: bool = False  # once dropped, it goes at the caller's next wait for the device
+
+
+class LeaseRef(weakref.ref):
+    """A weak reference to a lease, which tells its callback whose lease has died."""
 
     __slots__ = ("block",)
-    __hash__ = object.__hash__
-    __eq__ = object.__eq__
-
     block: "Block"
 
 
-class Block(weakref.ref):
-    """It outlives its arrays, until the memory is safe to release. Only its heap changes it.
-
-    Most blocks have one array and no view, so a block is also the lease of its first holder.
-    """
+class Block:
+    """It outlives its arrays, until no kernel can be using the memory."""
 
     __slots__ = (
-        "heap", "stream", "layout", "plan", "address", "placement", "home", "start", "size",
-        "guards", "more", "origin", "from_empty", "state", "held", "leases", "checked", "seen",
+        "plan", "layout", "placement", "owner", "base", "start", "address", "size", "guards",
+        "gaps", "contents", "lease", "stream", "origin", "test", "from_empty", "made_on_hold",
+        "pending", "exported", "checked", "closed", "released",
     )  # fmt: skip
-    __hash__ = object.__hash__
-    __eq__ = object.__eq__
 
-    heap: "Heap"
-    stream: StreamRef
-    layout: Layout
-    plan: Any  # a Plan, or None if it is borrowed and so has no guards
-    address: int  # of the first element
-    placement: Placement
-    home: Any  # what the placement needs to free it
-    start: int  # of all the memory that it takes up
-    size: int
-    guards: Guards
-    more: tuple[Span, ...]  # its gaps, and then its contents if they must not change
-    origin: Origin
-    from_empty: bool  # it began as poison, and devarray has not written to it
-    state: str
-    held: bool  # by its first holder
-    leases: int  # of others
-    # Rounds of checks: the one since which any damage was done, and the latest in which its
-    # address left devarray. Both are NEVER until it has.
-    checked: int
-    seen: int
+    def __init__(self, plan: Plan, placement: Placement, owner: Any, base: int, start: int) -> None:
+        self.plan, self.layout, self.placement = plan, plan.layout, placement
+        self.owner = owner  # the Buffer that it lies in, or the producer of borrowed memory
+        self.base = base  # where its slot or its allocation begins
+        self.start = start  # where its front guard begins
+        self.address = start + plan.first  # of the first element
+        self.size = plan.size  # of the memory that it keeps from other uses
+        self.guards = plan.cut_guards()  # the bytes right before and right after the elements
+        self.gaps: Sequence[Span] = ()
+        self.contents: Span | None = None  # if it is read-only or closed
+        # The heap sets these four as it adopts the block.
+        self.lease: LeaseRef | None
+        self.stream: Any  # kept here, as destroying it is a CUDA call
+        self.origin: Origin
+        self.test: str | None
+        self.from_empty = False  # it began as poison, and devarray has not written to it
+        self.made_on_hold = False
+        self.pending: int | None = None  # a producer's stream that has yet to be waited for
+        self.exported = False  # its address has left devarray, so a kernel may be using it
+        self.checked: int  # once exported: any damage was done in this round of checks or later
+        self.closed = self.released = False
+
+    @property
+    def guard_spans(self) -> list[Span]:
+        (front, back), layout = self.guards, self.layout
+        both = (BEFORE, front, layout.low - len(front)), (AFTER, back, layout.high)
+        return [Span(role, guard, offset, len(guard)) for role, guard, offset in both if guard]
 
     @property
     def spans(self) -> list[Span]:
         """All that must not change."""
-        (front, back), layout = self.guards, self.layout
-        edges = (
-            Region(BEFORE, layout.low - len(front), len(front)),
-            Region(AFTER, layout.high, len(back)),
-        )
-        return [*(span for span in zip(edges, self.guards, strict=True) if span[1]), *self.more]
+        return [*self.guard_spans, *self.gaps, *filter(None, [self.contents])]
 
     @property
-    def placed_guards(self) -> list[tuple[int, bytes]]:
-        """The address and the bytes of each guard that it has."""
-        front, back = self.guards
-        both = (self.start, front), (self.address + self.layout.high, back)
-        return [guard for guard in both if guard[1]]
-
-    def require_memory(self) -> None:
-        if self.state is RELEASED:
-            raise ValueError(
-                f"the array {self.layout} was garbage, and its memory has been released; "
-                "a finalizer that keeps an array must keep a .copy() of it"
-            )
+    def is_live(self) -> bool:
+        return (ref := self.lease) is not None and ref() is not None
 
     def describe_origin(self) -> str:
-        code, instruction, _ = self.origin
+        code, instruction = self.origin
         path = code.co_filename
         line = next(n for _, end, n in code.co_lines() if instruction < end) or 0
         source = linecache.getline(path, line).strip()
@@ -113,77 +91,23 @@ class Block(weakref.ref):
         return f"allocated at {path}:{line}" + (f": {source}" if source else "")
 
     def __repr__(self) -> str:
-        return f"<{self.state} block {self.layout} at {self.address:#x}>"
+        return f"<block {self.layout} at {self.address:#x}>"
 
 
-def new_block(
-    holder: object,
-    heap: "Heap",
-    stream: StreamRef,
-    layout: Layout,
-    plan: Plan | None,
-    address: int,
-    placement: Placement,
-    home: object,
-    start: int,
-    size: int,
-    guards: Guards,
-    more: tuple[Span, ...],
-    from_empty: bool,
-    frame: FrameType,
-) -> Block:
-    """A weak reference takes no further arguments, so this stands in for `__init__`.
-
-    Its origin is the nearest frame, from `frame` up, that is not just passing an allocation on.
-    """
-    if _passes_on.get((code := frame.f_code).co_filename, True):
-        code = (frame := _origin_from(frame)).f_code
-    block = Block(holder, heap.end)
-    block.heap = heap
-    block.stream = stream
-    block.layout = layout
-    block.plan = plan
-    block.address = address
-    block.placement = placement
-    block.home = home
-    block.start = start
-    block.size = size
-    block.guards = guards
-    block.more = more
-    block.origin = code, frame.f_lasti, _settings.policy.test
-    block.from_empty = from_empty
-    block.state = LIVE
-    block.held = True
-    block.leases = 0
-    block.checked = block.seen = NEVER
-    return block
+def callers_origin(skip: int) -> Origin:
+    """The nearest line outside devarray, which is at least `skip` calls above the caller."""
+    try:
+        frame = sys._getframe(skip + 1)
+    except ValueError:  # C code is the caller, as when a thread starts
+        frame = sys._getframe(1)
+    while is_go_between(frame.f_globals.get("__name__")) and (caller := frame.f_back):
+        frame = caller
+    return frame.f_code, frame.f_lasti
 
 
-class Holder:
-    """A holder for a lease that belongs to no array."""
-
-    __slots__ = ("block", "__weakref__")
-    block: Block
-
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_GO_BETWEENS = "cupy.", "cuda.core.", "numpy.lib.mixins.", "copy."
-_passes_on: dict[str, bool] = {}  # for each file, whether it only allocates for its callers
-
-
-def callers_level() -> int:
-    """The `stacklevel` that makes a warning name the nearest line outside devarray."""
-    frames = traceback.walk_stack(sys._getframe(1))
-    inside = (frame.f_code.co_filename.startswith(_PACKAGE) for frame, _ in frames)
-    return 1 + sum(itertools.takewhile(bool, inside))
-
-
-def _origin_from(frame: FrameType) -> FrameType:
-    while True:
-        if (path := frame.f_code.co_filename) not in _passes_on:
-            ours = path.startswith(_PACKAGE) and not path.endswith("__main__.py")
-            module = f"{frame.f_globals.get('__name__')}."
-            _passes_on[path] = ours or module.startswith(_GO_BETWEENS)
-        if not (_passes_on[path] and frame.f_back):
-            return frame
-        frame = frame.f_back
+@functools.cache
+def is_go_between(module: str | None) -> bool:
+    """Whether a module only passes its callers' requests on."""
+    return f"{module}.".startswith(
+        ("devarray.", "cupy.", "cuda.core.", "numpy.lib.mixins.", "copy.")
+    )

@@ -1,4 +1,4 @@
-"""Find, report and repair changes to spans. Every function needs the device current."""
+"""Write a block's spans, and find and describe changes to them. Needs the device current."""
 
 import itertools
 import operator
@@ -10,124 +10,128 @@ from devarray._cuda import copies
 from devarray._cuda.copies import WORTH_A_CALL
 from devarray._cuda.devices import Gpu
 from devarray._cuda.staging import Pinned
-from devarray._layout import BYTE, Layout
+from devarray._layout import BYTE, Layout, opaque, words
 from devarray._memory.block import Block
-from devarray._memory.plan import CLOSED, NO_GUARDS, READ_ONLY, WRAPPED, Span
+from devarray._memory.guards import WRAPPED, Span
 from devarray._patterns import tile
 
 _CHUNK = 1 << 20  # too small for a transfer to use threads, as the heap's lock may be held
-_CONTENTS = (READ_ONLY, CLOSED)
-by_start = operator.attrgetter("start")
-_home = operator.attrgetter("home")
+_start = operator.attrgetter("start")
 
 
-def changed(blocks: list[Block], buffer: Pinned, shift: int) -> list[Block]:
-    """A quick test of whole blocks, which lie in the buffer at their addresses plus `shift`.
+def write(gpu: Gpu, block: Block, span: Span) -> None:
+    """Give a span its bytes."""
+    for offset, layout, expected in _chunks(span):
+        copies.upload(gpu, block.address + offset, layout, expected)
 
-    It may fail an intact block, but passes no damaged one.
-    """
-    view, found = buffer.view, []
-    for block in blocks:
-        start = block.start + shift
-        if block.plan.guards_in(view, start) != block.guards:
-            found.append(block)
-        elif block.more:
-            start += block.plan.front
-            elements = view[start : start + block.layout.high - block.layout.low]
-            # startswith() is a memcmp; == on a memoryview is a slow loop.
-            if any(part.pitch or not held.startswith(elements) for part, held in block.more):
-                found.append(block)
-    return found
+
+def read(gpu: Gpu, block: Block, address: int, layout: Layout, host: np.ndarray) -> bool:
+    """Download a view to `host`. True if that showed its block to be intact."""
+    if not (block.plan.has_guards and layout.nbytes):
+        copies.download(gpu, address, layout, host, held=False)
+        return True
+    start, size = block.start, block.plan.size
+    if copies.fits_one_fetch(size, layout.nbytes):
+        buffer = gpu.staging.take(size)
+        try:
+            copies.copy_now(gpu, buffer.address, start, size)
+            opaque(host)[...] = layout.over(buffer.view, address - start)
+            return not _changed_in(buffer, -start, [block])
+        finally:
+            gpu.staging.give(buffer)
+    copies.download(gpu, address, layout, host, held=False)
+    if block.gaps or _with_changed_guards(gpu, [block]):
+        return False
+    if not block.contents:
+        return True
+    expected = layout.over(block.contents.pattern, address - block.address - block.layout.low)
+    return np.array_equal(words(host), words(expected))
 
 
 def suspects(gpu: Gpu, blocks: Iterable[Block], content_limit: float) -> list[Block]:
-    """The blocks that need a closer look, found with few copies and fewer waits.
+    """The blocks that `find` must look at, chosen with few copies and fewer waits.
 
     Contents of more than `content_limit` bytes are taken on trust.
     """
     small: list[Block] = []
     large: list[Block] = []
-    for block in sorted(blocks, key=by_start):
-        if block.guards is not NO_GUARDS:
+    for block in sorted(blocks, key=_start):
+        if block.plan.has_guards and not block.released:
             (small if block.size <= WORTH_A_CALL else large).append(block)
-    found = _among_small(gpu, small) if small else []
+    found = _among_small(gpu, small)
     if large:
-        found += _among_large(gpu, large)
-        found += [
-            block
-            for block in large
-            for region, _ in block.more
-            if region.role not in _CONTENTS or block.layout.nbytes <= content_limit
-        ]
-    return sorted(set(found), key=by_start) if found else found
+        found += _with_changed_guards(gpu, large)
+        found += [b for b in large if b.gaps or (b.contents and b.layout.nbytes <= content_limit)]
+    return sorted(set(found), key=_start)
 
 
 def _among_small(gpu: Gpu, blocks: list[Block]) -> list[Block]:
-    first, last = blocks[0], blocks[-1]
-    size = last.start + last.size - first.start
-    if first.home is last.home and size <= WORTH_A_CALL:  # as after most tests
-        buffer = gpu.staging.take(size)
-        try:
-            copies.copy_now(gpu, buffer.address, first.start, size)
-            return changed(blocks, buffer, -first.start)
-        finally:
-            gpu.staging.give(buffer)
+    """Download the blocks whole, with one copy for the neighbours in a slab."""
     groups: list[list[Block]] = []
-    for _, neighbours in itertools.groupby(blocks, _home):
+    for _, neighbours in itertools.groupby(blocks, operator.attrgetter("owner")):
         group = list(neighbours)
         is_sparse = group[-1].start - group[0].start > WORTH_A_CALL * len(group)
         groups += [[block] for block in group] if is_sparse else [group]
     ranges = [(g[0].start, g[-1].start + g[-1].size - g[0].start) for g in groups]
     found = []
     for (buffer, at), group in zip(copies.gather(gpu, ranges), groups, strict=True):
-        found += changed(group, buffer, at - group[0].start)
+        found += _changed_in(buffer, at - group[0].start, group)
     return found
 
 
-def _among_large(gpu: Gpu, blocks: list[Block]) -> list[Block]:
-    """Those with changed guards, which are all that is downloaded."""
-    guards = [(block, *guard) for block in blocks for guard in block.placed_guards]
-    fetched = copies.gather(gpu, [(address, len(guard)) for _, address, guard in guards])
+def _changed_in(buffer: Pinned, shift: int, blocks: list[Block]) -> list[Block]:
+    """A quick test of blocks that lie in the buffer at their addresses plus `shift`.
+
+    It may fail an intact block, but passes no damaged one.
+    """
+    found = []
+    for block in blocks:
+        plan, at = block.plan, block.start + shift
+        if plan.guards_in(buffer.view, at) != block.guards or block.gaps:
+            found.append(block)
+        elif block.contents:
+            elements = buffer.raw[at + plan.front : at + plan.size - plan.back]
+            if elements != tile(block.contents.pattern, 0, len(elements)):
+                found.append(block)
+    return found
+
+
+def _with_changed_guards(gpu: Gpu, blocks: list[Block]) -> list[Block]:
+    """Download only the guards."""
+    guards = [(block, span) for block in blocks for span in block.guard_spans]
+    ranges = [(block.address + span.offset, span.size) for block, span in guards]
     return [
         block
-        for (buffer, at), (block, _, guard) in zip(fetched, guards, strict=True)
-        if buffer.raw[at : at + len(guard)] != guard
+        for (buffer, at), (block, span) in zip(copies.gather(gpu, ranges), guards, strict=True)
+        if buffer.raw[at : at + span.size] != span.pattern
     ]
 
 
-def _chunks(span: Span) -> Iterator[tuple[int, Layout, np.ndarray]]:
-    """The parts of a span: each one's offset, its rows of bytes, and what they must hold."""
-    region, pattern = span
-    together = max(1, _CHUNK // (region.size or 1))
-    for row in range(0, region.count, together):
-        for column in range(0, region.size, _CHUNK):
-            shape = min(together, region.count - row), min(_CHUNK, region.size - column)
-            expected = tile(pattern, row * region.size + column, shape[0] * shape[1])
-            offset = region.offset + row * region.pitch + column
-            layout = Layout(shape, BYTE, (region.pitch, 1))
-            yield offset, layout, np.frombuffer(expected, BYTE).reshape(shape)
-
-
-def write(gpu: Gpu, address: int, span: Span) -> None:
-    """Give a span its bytes. `address` is that of the block's first element."""
-    for offset, layout, expected in _chunks(span):
-        copies.upload(gpu, address + offset, layout, expected)
-
-
-def repair(gpu: Gpu, block: Block) -> list[str]:
-    """Restore what was overwritten, so that it is reported once, and return the reports."""
-    damage: dict[str, list[int]] = {}
+def find(gpu: Gpu, block: Block) -> dict[str, str]:
+    """A report for each role whose spans have changed."""
+    damage: dict[str, tuple[int, int, int]] = {}
     for span in block.spans:
         for offset, layout, expected in _chunks(span):
             found = np.empty_like(expected)
             copies.download(gpu, block.address + offset, layout, found)
             if (wrong := found != expected).any():
                 rows, columns = np.nonzero(wrong)
-                first, last = (offset + rows[[0, -1]] * span[0].pitch + columns[[0, -1]]).tolist()
-                count, lowest, highest = damage.get(span[0].role, (0, first, last))
-                damage[span[0].role] = [count + len(rows), min(lowest, first), max(highest, last)]
-                copies.upload(gpu, block.address + offset, layout, expected)
-    return [_report(block, role, *numbers) for role, numbers in damage.items()]
+                first, last = (offset + rows[[0, -1]] * span.pitch + columns[[0, -1]]).tolist()
+                count, lowest, highest = damage.get(span.role, (0, first, last))
+                damage[span.role] = count + len(rows), min(lowest, first), max(highest, last)
+    return {role: _report(block, role, *numbers) for role, numbers in damage.items()}
+
+
+def _chunks(span: Span) -> Iterator[tuple[int, Layout, np.ndarray]]:
+    """The parts of a span: each one's offset, its rows of bytes, and what they must hold."""
+    together = max(1, _CHUNK // (span.size or 1))
+    for row in range(0, span.rows, together):
+        for column in range(0, span.size, _CHUNK):
+            shape = min(together, span.rows - row), min(_CHUNK, span.size - column)
+            expected = tile(span.pattern, row * span.size + column, shape[0] * shape[1])
+            offset = span.offset + row * span.pitch + column
+            layout = Layout(shape, BYTE, (span.pitch, 1))
+            yield offset, layout, np.frombuffer(expected, BYTE).reshape(shape)
 
 
 def _report(block: Block, role: str, count: int, first: int, last: int) -> str:

@@ -1,538 +1,417 @@
-"""One device's blocks: how they are made, used and checked.
+"""One device's blocks, from allocation to release.
 
-Public methods take the lock and switch context. Only the release of a hold waits for a caller's
-work under the lock. A finalizer may run in the middle of a change and call any of them: it then
-gets memory of its own, and releases nothing.
+An array, its views and its capsules share a *lease*: an object of which the block has only a weak
+reference. When the lease dies, the block is queued for the quarantine. Once the device has been
+waited for, the block is checked for damage and lets go of its Buffer.
 
-`previous` is always the context that was current when the caller came in.
+Methods are called in the caller's context. They wait first, and only then switch to the device's.
 """
 
-import contextlib
+import functools
 import gc
 import itertools
-import sys
+import math
+from collections import deque
 from collections.abc import Callable
-from types import FrameType
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 from cuda.core import MemoryResource
 
-from devarray._cuda import copies, elements, streams
-from devarray._cuda.copies import SMALL_COPY
+from devarray import _settings
+from devarray._cuda import copies
+from devarray._cuda.copies import WORTH_A_CALL
 from devarray._cuda.devices import Gpu
-from devarray._cuda.driver import is_out_of_memory, ok
-from devarray._cuda.pointers import CUDA, MANAGED, PINNED
-from devarray._cuda.sources import PLAIN_MEMORY
+from devarray._cuda.driver import is_out_of_memory, relaxed
 from devarray._cuda.streams import WHOLE_DEVICE, StreamRef
-from devarray._errors import CaptureError, OutOfMemoryError
-from devarray._layout import Layout, opaque
-from devarray._memory import contents, damage
-from devarray._memory.block import LIVE, NEVER, Block, Holder, new_block
-from devarray._memory.contents import UNFILLED, Contents, repeated
-from devarray._memory.gate import Hold
-from devarray._memory.inspector import Inspector, raise_any
-from devarray._memory.lock import Lock, change
-from devarray._memory.placements import Borrowed, Loan
-from devarray._memory.plan import NO_GUARDS, READ_ONLY, Plan, Span, plan_for
-from devarray._memory.reclaimer import Reclaimer
-from devarray._memory.stock import Stock
-from devarray._memory.waits import Waits
-from devarray._settings import OFF, ON
+from devarray._errors import CaptureError, LayoutError, OutOfMemoryError
+from devarray._layout import BYTE, Layout
+from devarray._memory import damage, findings, guards, waits
+from devarray._memory.block import Block, LeaseRef, Origin, callers_origin
+from devarray._memory.findings import locked
+from devarray._memory.guards import ALIGNMENT, LARGEST_SLOT, Plan, dense_plan
+from devarray._memory.placements import Placements
+from devarray._memory.quarantine import Quarantine
 
-Arguments = TypeVarTuple("Arguments")
-T = TypeVar("T")
+# What a new block holds: an array, a pattern of bytes to repeat, None for poison, or UNFILLED.
+Values = np.ndarray | bytes | None
+UNFILLED = b""
 
-_BORROWED = {kind: Borrowed(kind) for kind in (CUDA, PINNED, MANAGED)}
+_POOL_KEEPS = 30 << 20  # of its free memory after a check; slabs' unused slots are 18 MiB at most
+# A caller may keep a pointer, so this many older blocks are checked after each test too, and
+# their contents up to this size.
+_RECENT, _RECENT_CONTENTS = 64, 1 << 20
+_EARLIER = "\n  it was last checked before this test began, so an earlier test may be at fault"
 
-
-# What a new block is to be: plan, contents, resource, whether it is read-only, and who asks.
-Request = tuple[Plan, Contents, MemoryResource | None, bool, FrameType]
+in_use: list["Heap"] = []
 
 
 class Heap:
-    """The peers are those of all devices in use, as a kernel on one may use another's memory."""
-
-    def __init__(self, gpu: Gpu, peers: list["Heap"], peer_waits: list[Waits]) -> None:
-        self.gpu, self._peers = gpu, peers
+    @relaxed
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
         with gpu.scope():
-            self._stock = Stock(gpu)
-        self._lock = Lock()
-        self._blocks: dict[int, Block] = {}  # owned memory, by start, oldest first
-        self._waits = Waits(gpu, self._lock, peer_waits)
-        self._holds = self._waits.holds
-        self.inspector = Inspector(gpu, self._lock, self._blocks)
-        self._reclaimer = reclaimer = Reclaimer(
-            gpu, self._lock, self._blocks, self._stock, self._waits, self.inspector
-        )
-        self.claim, self.end, self.close = reclaimer.claim, reclaimer.end, reclaimer.close
-        self.release_holds = self._waits.release_holds
+            self.placements = Placements(gpu)
+        # All that have not been released. Those with guards can be looked up by their base.
+        self._blocks: dict[int | Block, Block] = {}
+        self._test: str | None = None  # the latest that allocated
+        self._of_test: dict[Block, None] = {}  # those that it made
+        self._quarantine = Quarantine(gpu.memory)
+        # A round is the time between two checks by a test runner.
+        self._round = 0
+        self._fresh: dict[Block, None] = {}  # exported in this round
+        self._recent: list[Block] = []  # the latest of earlier rounds
+        self.exports: deque[Block] = deque(maxlen=1024)  # of this round, for a fault's report
+        self.on_export: Callable[[Block], None] | None = None
+        waits.gpus.append(gpu)
+        in_use.append(self)
 
     # Making
 
     def allocate(
         self,
-        holder: object,
-        stream: StreamRef,
         plan: Plan,
-        values: Contents,
-        resource: MemoryResource | None,
+        values: Values,
+        stream: StreamRef,
+        origin: Origin,
+        resource: MemoryResource | None = None,
         readonly: bool = False,
-        depth: int = 2,
-    ) -> Block:
-        """A new block, claimed until `holder` dies or is closed.
-
-        The search for its origin starts `depth` frames up.
-        """
+        swept: bool = False,
+    ) -> tuple[Block, object]:
+        """A new block and its lease. Its bytes are queued, and waited for at the first export."""
+        gpu, contents = self.gpu, None
+        if readonly and plan.has_guards and isinstance(values, np.ndarray):
+            contents = plan.read_only(values)
+        if len(self._quarantine.dropped) > (16 if plan.slot else 0):  # a slot is in no hurry
+            self._tidy(stream, self._quarantine.hard_limit)
+        data = plan.poison if values is None else values
         try:
-            frame = sys._getframe(depth)
-        except ValueError:  # C code is the caller, as when a thread starts
-            frame = sys._getframe(1)
-        layout = plan.layout
-        if (
-            plan.carved
-            and (resource is None or resource is PLAIN_MEMORY)
-            and not self._holds.active
-        ):
-            data: Any  # bytes or an array, for the `store` that takes it
-            more: tuple[Span, ...] = ()
-            if not isinstance(values, np.ndarray):
-                data = repeated(values or plan.poison, 0, layout.nbytes)
-            else:
-                data = opaque(values) if layout.is_record else values
-                if readonly:
-                    data = data.tobytes("A")
-                    more = (contents.read_only(layout, data),)
-                elif layout.nbytes <= SMALL_COPY:
-                    data = data.tobytes("A")
-            front, back = guards = next(plan.guards)
-            outbox, carver, lock = self.gpu.outbox, self._stock.carver, self._lock
-            while True:
-                with lock.mutex:  # `change`, written out because most arrays come this way
-                    if lock.busy:
-                        break
-                    start, size = outbox.next, plan.size
-                    if (end := start + size) <= outbox.limit and resource is carver.resource:
-                        try:
-                            lock.busy = True
-                            store = plan.pack_into if type(data) is bytes else plan.assign_into
-                            store(outbox.view, start - outbox.shift, front, data, back)
-                            outbox.next, outbox.pending = end, True
-                            slab = carver.slabs.slab
-                            slab.taken[start] = size
-                            block = self._blocks[start] = new_block(
-                                holder, self, stream, layout, plan, start + plan.first,
-                                carver.slabs, slab, start, size, guards, more, values is None,
-                                frame,
-                            )  # fmt: skip
-                            return block
-                        finally:
-                            lock.busy = False
-                with self.gpu.scope() as previous:
-                    self._reclaimer.tidy(stream, previous)
-                    self._retrying(layout, stream, previous, self._make_room, resource, size)
-        request = plan, values, resource, readonly, frame
-        with self.gpu.scope() as previous:
-            self._reclaimer.tidy(stream, previous)
-            if self._holds.active and (hold := self._holds.on(stream.handle, previous)):
-                return self._make_behind(hold, holder, stream, request, previous)
-            return self._make(holder, stream, request, previous)
+            with gpu.scope():
+                block = self.placements.place(plan, resource)
+                if plan.is_one_copy and data is not UNFILLED:
+                    gpu.send(block.start, plan.elements(data).join(block.guards))
+                elif plan.layout.nbytes:
+                    self._write_in_parts(block, data)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if swept:
+                raise self._explain(error, plan.layout) from None
+        else:
+            block.contents, block.from_empty = contents, values is None
+            return block, self._adopt(block, stream, origin)
+        self._make_room(stream)
+        return self.allocate(plan, values, stream, origin, resource, readonly, swept=True)
 
-    @change
-    def _make_room(self, resource: MemoryResource | None, size: int) -> None:
-        self._stock.carver.make_room(resource, size)
-
-    def _make(
-        self,
-        holder: object,
-        stream: StreamRef,
-        request: Request,
-        previous: int,
-        gaps: tuple[Span, ...] = (),
-    ) -> Block:
-        """A block outside the slabs. A caller's resource runs its own code, so take no lock yet."""
-        plan, values, resource, readonly, frame = request
-        layout, place = plan.layout, self._stock.place
-        placement, plan, home, start = self._retrying(
-            layout, stream, previous, place, plan, resource
-        )
-        address, size, guards, in_place = 0, 0, NO_GUARDS, None
-        more: tuple[Span, ...] = ()
-        if layout.nbytes:
-            address, size, more = start + plan.first, plan.footprint, gaps or plan.gaps()
-            in_place = placement.guards_at(start, plan)
-            guards = in_place or next(plan.guards)
-            if readonly and plan.checks != OFF and isinstance(values, np.ndarray):
-                more += (contents.read_only(layout, values),)
-        block = new_block(
-            holder, self, stream, layout, plan, address, placement, home, start, size, guards, more,
-            values is None, frame,
-        )  # fmt: skip
-        try:
-            if size:
-                if (more or not in_place) and guards is not NO_GUARDS:
-                    self._write_spans(block)
-                unset = UNFILLED if plan.checks == OFF else plan.poison
-                self._write_values(block, unset if values is None else values)
-        except BaseException:
-            block.guards, block.more = NO_GUARDS, ()
-            raise
-        finally:
-            with self._lock.mutex:
-                self._reclaimer.loose.add(block)
-                if size:
-                    self._blocks[start] = block
-        return block
-
-    def _write_spans(self, block: Block) -> None:
-        if block.layout.contiguous and not self._lock.is_interrupted():
-            return self._send_guards(block)
-        for span in block.spans:
-            if span[0].role is not READ_ONLY:
-                damage.write(self.gpu, block.address, span)
-
-    @change
-    def _send_guards(self, block: Block) -> None:
-        for address, guard in block.placed_guards:
-            self.gpu.outbox.send(address, guard)
-
-    def _write_values(self, block: Block, values: np.ndarray | bytes) -> None:
-        """Only an upload waits. All else shares the wait at the first export."""
+    @relaxed
+    def _write_in_parts(self, block: Block, values: np.ndarray | bytes) -> None:
+        if block.plan.has_guards and not block.gaps:
+            block.gaps = guards.gaps(block.layout)
+        for span in block.guard_spans:
+            self.gpu.send(block.address + span.offset, span.pattern)
+        for span in block.gaps:
+            damage.write(self.gpu, block, span)
         if isinstance(values, np.ndarray):
-            held = bool(self._waits.active_holds())
-            return self._sharing_wait(copies.upload, block.address, block.layout, values, held)
-        if values:
-            contents.fill(self.gpu, block.address, block.layout, values)
-        with self._lock.mutex:
-            self.gpu.outbox.pending = True
-            if self._lock.busy:  # the change that this interrupts may be a wait that has just ended
-                ok(self.gpu.finish())
+            copies.upload(self.gpu, block.address, block.layout, values, held=bool(waits.holds))
+        elif values:
+            self._fill(block, values)
 
-    def _retrying(
-        self,
-        layout: Layout,
-        stream: StreamRef,
-        previous: int,
-        allocate: Callable[[*Arguments], T],
-        *args: *Arguments,
-    ) -> T:
-        for spare_latest in (True, False, None):
-            try:
-                return allocate(*args)
-            except Exception as error:
-                is_explained = spare_latest is None and isinstance(error, OutOfMemoryError)
-                if is_explained or not is_out_of_memory(error):
-                    raise
-            if spare_latest is not None and not self._waits.is_capturing(previous, stream.handle):
-                gc.collect()
-                for heap in self._peers:
-                    with self._waits.on(heap.gpu):
-                        heap._reclaimer.drain(
-                            previous, keep_spares=False, spare_latest=spare_latest
-                        )
-        _, free, total = cu.cuMemGetInfo()
-        raise OutOfMemoryError(
+    def _fill(self, block: Block, pattern: bytes) -> None:
+        """Queue a pattern for the elements of a block, and nothing between them."""
+        layout = block.layout
+        if layout.high - layout.low == layout.nbytes:
+            copies.fill(self.gpu, block.address + layout.low, layout.nbytes, pattern)
+        else:
+            damage.write(self.gpu, block, guards.closed(layout)._replace(pattern=pattern))
+
+    def _make_room(self, stream: StreamRef) -> None:
+        """Memory has run out, so release all but the latest drops."""
+        if not waits.is_capturing(self.gpu, stream.handle):
+            gc.collect()
+            for heap in in_use:
+                heap._release_all(functools.partial(heap._quarantine.older, spare_closed=False))
+                heap.give_back()
+
+    def _explain(self, error: Exception, layout: Layout) -> Exception:
+        if isinstance(error, OutOfMemoryError | LayoutError):
+            return error
+        with self.gpu.scope():
+            _, free, total = cu.cuMemGetInfo()
+        remedy = "close arrays that you no longer need"
+        if held_back := sum(block.size for block in self._quarantine.everything()):
+            remedy += (
+                f", or call devarray.check() to release the {held_back:,} bytes of dropped arrays "
+                "that a kernel may still be using"
+            )
+        return OutOfMemoryError(
             f"Out of memory allocating {layout.nbytes:,} bytes for {layout}: device "
-            f"{self.gpu.ordinal} has {free:,} of {total:,} bytes free; close arrays that you no "
-            "longer need"
+            f"{self.gpu.ordinal} has {free:,} of {total:,} bytes free; {remedy}"
         )
+
+    def _adopt(self, block: Block, stream: StreamRef, origin: Origin) -> object:
+        """Keep a block and its stream until after the lease that this returns has died."""
+        # The collector does not track an ndarray. So a lease dies only when it is really freed:
+        # after any finalizer has used its array, and not at all if one keeps the array.
+        lease = np.empty(0)
+        # The callback is C code and only queues, so it is safe on any thread and in any capture.
+        block.lease = ref = LeaseRef(lease, self._quarantine.dropped.append)
+        ref.block = block
+        block.stream, block.origin, block.test = stream, origin, _settings.policy.test
+        self._blocks[block.base if block.plan.has_guards else block] = block
+        if block.test:
+            if block.test != self._test:
+                self._test, self._of_test = block.test, {}
+            self._of_test[block] = None
+        return lease
+
+    def borrow(self, block: Block, stream: StreamRef, origin: Origin) -> object:
+        """A lease on a block whose memory we did not allocate."""
+        self._tidy(stream, self._quarantine.hard_limit)
+        return self._adopt(block, stream, origin)
+
+    def keep(self, stream: StreamRef) -> object:
+        """A lease on nothing but a stream, which could not safely go whenever an array does."""
+        return self.allocate(dense_plan((0,), BYTE, "C"), None, stream, callers_origin(1))[1]
 
     def block_at(self, address: int, allocation: int) -> Block | None:
-        """Our guarded block around `address`, within the allocation that the driver knows of."""
-        block = self._blocks.get(self._stock.start_of(address, allocation))
-        if block and block.guards is not NO_GUARDS:
-            end = block.address + block.layout.high + len(block.guards[1])
-            return block if block.start <= address < end else None
-        return None
-
-    def borrow(
-        self,
-        holder: object,
-        stream: StreamRef,
-        layout: Layout,
-        address: int,
-        kind: int,
-        loan: Loan,
-        allocation: tuple[int, int],
-        pending: int | None,
-    ) -> Block:
-        """Wrap foreign memory between the two addresses of `allocation`, after `pending` work."""
-        is_ready = pending is None or not layout.nbytes
-        with self.gpu.scope() as previous:
-            self._reclaimer.tidy(stream, previous)
-            # A wait for the whole device could invalidate a capture, so that is left until later.
-            if not is_ready and pending and pending != WHOLE_DEVICE:
-                is_ready = self._waits.follow(pending, stream.handle, previous)
-        start, end = allocation
-        block = new_block(
-            holder, self, stream, layout, None, address, _BORROWED[kind], loan, start, end - start,
-            NO_GUARDS, (), bool(loan.lender and loan.lender.from_empty), sys._getframe(2),
-        )  # fmt: skip
-        self._reclaimer.loose.add(block)
-        if not is_ready:
-            self._waits.unready[block] = pending or WHOLE_DEVICE
-        return block
+        """Our guarded block around `address`, in the allocation that the driver says it is in."""
+        lowest = max(allocation, address - LARGEST_SLOT)
+        slots = range(address - address % ALIGNMENT, lowest - 1, -ALIGNMENT)
+        block = next(
+            filter(None, map(self._blocks.get, itertools.chain(slots, [allocation]))), None
+        )
+        return block if block and block.start <= address < block.start + block.plan.size else None
 
     # Using
 
-    def expose(self, block: Block) -> None:
-        """Prepare for the address of `block` to leave devarray, for the first time this round."""
-        if block.checked == NEVER:
-            if self.gpu.outbox.pending:
-                with self.gpu.current():
-                    self._flush()
-            block.checked = self.inspector.round
-        if block.state is not LIVE:  # a finalizer is using it
-            self._reclaimer.requeue(block)
-        if self._waits.unready and not self._make_ready(block):
-            return  # so that the next export tries again
-        self.inspector.watch(block)
+    def export(self, block: Block, stream: StreamRef) -> None:
+        """Get ready for the address of a block to leave devarray."""
+        if block.pending and not waits.is_capturing(self.gpu, stream.handle, block.pending):
+            waits.for_stream(self.gpu, block.pending)
+            block.pending = None
+        if block not in self._fresh:
+            if not block.exported:
+                if self.gpu.queued:
+                    self.gpu.flush()
+                block.exported, block.checked = True, self._round
+            if self.on_export:
+                self.on_export(block)
+            self._fresh[block] = None
+            self.exports.append(block)
 
-    def _make_ready(self, block: Block) -> bool:
-        """Wait for a borrowed block's producer, if that is still due. False during a capture."""
-        pending = self._waits.unready.get(block)
-        return pending is None or self.wait_unless_capturing(block.stream.handle, pending)
-
-    def order(self, first: int, then: int) -> None:
-        """Have work on the stream `then` follow what is queued on `first`."""
-        with self.gpu.current() as previous, self.gpu.stream_scope(previous):
-            if streams.order(self.gpu, first, then):
-                return
-        with self.gpu.scope() as previous:
-            self._waits.synchronize(first, previous)
+    def transfer(
+        self, block: Block, stream: StreamRef, wait_for: int, move: Callable[..., Any], *args: Any
+    ) -> Any:
+        """Wait for the stream `wait_for`, or WHOLE_DEVICE, then call `move(gpu, *args)`."""
+        __tracebackhide__ = True
+        if wait_for == WHOLE_DEVICE or block.pending:
+            if stream.is_apart:
+                waits.for_stream(self.gpu, stream.handle)
+            waits.for_device(self.gpu)
+            block.pending = None
+        else:
+            waits.for_stream(self.gpu, wait_for)
+            move = relaxed(move)  # another stream may be capturing
+        with self.gpu.scope():
+            result = move(self.gpu, *args)
+        self._tidy(stream, self._quarantine.limit, prompt=wait_for == WHOLE_DEVICE)
+        return result
 
     def read(
-        self, block: Block, address: int, layout: Layout, out: np.ndarray | None, stream: int | None
-    ) -> np.ndarray:
-        """Wait for `stream`, by default the device, then download a view and check its block."""
-        __tracebackhide__ = True
-        with self.gpu.current() if stream is None else self.gpu.scope() as previous:
-            self._wait(block, stream, previous)
-            host, is_intact = contents.read(self.gpu, block, address, layout, out)
-            if not is_intact:
-                self.inspector.report(block)
-            if stream is not None:
-                self._sweep_if_full(block, previous)
-        if self.inspector.findings:
-            raise_any(self.inspector.take_findings())
-        return host
-
-    def read_elements(self, block: Block, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        __tracebackhide__ = True
-        with self.gpu.current() as previous:
-            self._wait(block, None, previous)
-            values = elements.read(self.gpu, addresses, dtype)
-            self.inspector.report(block, 0)
-        return values
-
-    def write(
-        self, block: Block, address: int, layout: Layout, host: np.ndarray, stream: int | None
-    ) -> None:
-        """Wait for `stream`, by default the device, then upload to a view."""
-        block.from_empty = False
-        with self.gpu.current() if stream is None else self.gpu.scope() as previous:
-            if (
-                self._holds.active
-                and layout.nbytes
-                and self._holds.write_behind(block, address, layout, host)
-            ):
-                return
-            self._wait(block, stream, previous)
-            if layout.nbytes:
-                copies.upload(self.gpu, address, layout, host, held=False)
-            if stream is not None:
-                self._sweep_if_full(block, previous)
-
-    def write_elements(self, block: Block, addresses: np.ndarray, values: np.ndarray) -> None:
-        block.from_empty = False
-        with self.gpu.current() as previous:
-            self._wait(block, None, previous)
-            elements.write(self.gpu, addresses, values)
-
-    def assign(
-        self, block: Block, address: int, layout: Layout, origin: int, origin_layout: Layout
-    ) -> None:
-        """Wait for the device, then copy to a view from another on it."""
-        block.from_empty = False
-        with self.gpu.current() as previous:
-            self._wait(block, None, previous)
-            if layout.nbytes:
-                copies.copy(self.gpu, address, layout, origin, origin_layout)
-
-    def copy(
         self,
-        holder: object,
+        block: Block,
         stream: StreamRef,
-        plan: Plan,
-        resource: MemoryResource | None,
-        source: tuple[Block, int, Layout],
-    ) -> Block:
-        """Wait for the device, then make a new block with the values of a view."""
-        with self.gpu.current() as previous:
-            self._wait(source[0], None, previous)
-            block = self.allocate(holder, stream, plan, UNFILLED, resource)
-            block.from_empty = source[0].from_empty
-            if plan.layout.nbytes:
-                self._sharing_wait(copies.copy, block.address, plan.layout, *source[1:])
-        return block
-
-    # Waiting
-
-    def wait(self, stream: int | None) -> None:
-        """End all holds, then wait for `stream` or for the device."""
-        with self.gpu.scope() as previous:
-            self._wait(None, stream, previous)
-
-    def wait_unless_capturing(self, *handles: int) -> bool:
-        """Wait for the device and release nothing. These streams are asked about capture too."""
-        with self.gpu.scope() as previous:
-            if self._waits.is_capturing(previous, *handles):
-                return False
-            self._waits.synchronize(None, previous)
-        return True
-
-    def may_be_in_use(self, block: Block) -> bool:
-        return block.checked != NEVER or not block.placement.owned or bool(self._holds.active)
-
-    def _wait(self, block: Block | None, stream: int | None, previous: int) -> None:
-        """A wait that the caller asked for, after which dropped memory may go."""
-        reclaimer, waits = self._reclaimer, self._waits
-        if reclaimer.ended and reclaimer.loose:  # blocks in slabs can wait for the next export
-            reclaimer.settle()
-        if stream is None or (waits.unready and block in waits.unready):
-            stream, quarantine = None, reclaimer.quarantine
-            if quarantine.prompt or quarantine.size > quarantine.limit:
-                reclaimer.release_due(previous)
-            if block and block.stream.is_apart:
-                waits.synchronize(block.stream.handle, previous)
-        waits.synchronize(stream, previous)
-        if self.gpu.outbox.pending:
-            self._flush()
-        if block and block.state is not LIVE:
-            block.require_memory()
-
-    def _flush(self) -> None:
-        """Finish devarray's own work. There is time to count the latest drops meanwhile."""
-        outbox, lock = self.gpu.outbox, self._lock
-        with lock.mutex:  # `change`, written out because a finalizer must do less
-            if lock.busy:
-                return outbox.flush()
-            try:
-                lock.busy = True
-                outbox.flush(self._reclaimer.count_ended)
-                outbox.rewind()
-            finally:
-                lock.busy = False
-
-    def _sharing_wait(self, transfer: Callable[[Gpu, *Arguments], None], *args: *Arguments) -> None:
-        """Run a transfer behind the outbox, whose work is then finished too."""
-        outbox = self.gpu.outbox
-        if not outbox.pending:
-            return transfer(self.gpu, *args)
-        mark = self._start_sending()
-        transfer(self.gpu, *args)
-        with self._lock.mutex:
-            outbox.note_finished(mark)
-
-    @change
-    def _start_sending(self) -> object:
-        return self.gpu.outbox.start_and_mark()
-
-    def _sweep_if_full(self, block: Block, previous: int) -> None:
-        self._reclaimer.sweep_if_over(self._reclaimer.quarantine.limit, block.stream, previous)
-
-    def drain(self, *, keep_spares: bool = True) -> bool:
-        """Wait for every device and release what is held back. False if a capture forbids that."""
-        with self.gpu.scope() as previous:
-            return self._reclaimer.drain(previous, keep_spares=keep_spares)
+        wait_for: int,
+        address: int,
+        layout: Layout,
+        host: np.ndarray,
+    ) -> None:
+        """Wait, download a view to `host`, and raise what any check has found."""
+        __tracebackhide__ = True
+        if not self.transfer(block, stream, wait_for, damage.read, block, address, layout, host):
+            self.report(block, math.inf)
+        elif findings.unreported:
+            findings.raise_any()
 
     # Checking
 
-    def check(
-        self, everything: bool, new_round: bool, end_captures: Callable[[], None] | None = None
-    ) -> None:
-        """Drain, then inspect all exposed blocks, or those that this round could have reached.
+    @relaxed
+    def report(self, block: Block, content_limit: float) -> None:
+        """Inspect a block that has been waited for, and raise what any check has found."""
+        __tracebackhide__ = True
+        with self.gpu.scope():
+            findings.raise_any(functools.partial(self._inspect, [block], content_limit))
 
-        `end_captures` gets one chance to end a capture that is in the way.
+    @locked
+    def _inspect(self, blocks: list[Block], content_limit: float = math.inf) -> None:
+        """Record and repair any damage. Contents above `content_limit` bytes are trusted."""
+        if self._repair(blocks, content_limit):
+            # A long overrun runs on into the neighbours. That is the same fault.
+            self._repair(list(self._blocks.values()), WORTH_A_CALL)
+
+    def _repair(self, blocks: list[Block], content_limit: float) -> bool:
+        is_damaged = False
+        for block in damage.suspects(self.gpu, blocks, content_limit):
+            note = _EARLIER if block.exported and block.checked < self._round else ""
+            # Recorded before it is repaired, so that Ctrl-C loses nothing.
+            for role, report in (found := damage.find(self.gpu, block)).items():
+                findings.unreported.setdefault((block, role), report + note)
+                is_damaged = True
+            for span in block.spans:
+                if span.role in found:
+                    damage.write(self.gpu, block, span)
+        return is_damaged
+
+    def check(self, everything: bool, ends_round: bool) -> bool:
+        """Drain, then inspect all exported blocks, or those that this round could have reached.
+
+        False if a graph capture was in the way, so that only the other streams were waited for.
         """
-        with self.gpu.scope() as previous:
-            waited = self._try_to_drain(previous, new_round)
-            if not waited and end_captures:
-                end_captures()
-                waited = self._try_to_drain(previous, new_round)
-            if not waited:
-                self.release_holds()
-                streams.synchronize_uncaptured()
-            self.inspector.inspect_exposed(everything, new_round and waited)
+        if not (waited := self.drain()):
+            waits.for_uncaptured_streams(self.gpu)
+        if everything or self._fresh or self._recent:
+            self._inspect_exported(everything, ends_round and waited)
+        if ends_round and waited:
+            self._round += 1
+            self.exports.clear()
+        return waited
 
-    def _try_to_drain(self, previous: int, end_captures: bool) -> bool:
-        try:
-            return self._reclaimer.drain(previous)
-        except CaptureError:  # on a stream that we could not see; the wait has invalidated it
-            if not end_captures:
-                return False
-        streams.end_captures(streams.callers_handles())
-        return self._try_to_drain(previous, end_captures=False)
+    @relaxed
+    @locked
+    def _inspect_exported(self, everything: bool, ends_round: bool) -> None:
+        reachable = self.reachable()
+        whole, recent = list(self._fresh), [b for b in reachable if b not in self._fresh]
+        if everything:
+            whole, recent = [b for b in list(self._blocks.values()) if b.exported], []
+        with self.gpu.scope():
+            self._inspect(whole)
+            self._inspect(recent, _RECENT_CONTENTS)
+        if ends_round:
+            for block in whole + [
+                b for b in recent if b.size <= _RECENT_CONTENTS or not b.contents
+            ]:
+                block.checked = self._round + 1
+            # Fixtures' blocks are counted apart, so that tests' leaks do not push them out.
+            self._recent = [block for block in reachable if not block.test][-_RECENT:]
+            self._recent += [block for block in reachable if block.test][-_RECENT:]
+            self._fresh.clear()
 
-    def survivors(self, test: str) -> list[Block]:
-        """The blocks of the latest test that are still in use."""
-        self._reclaimer.settle()
-        if self._reclaimer.quarantine.size:
-            self.drain()
-        with self._lock.mutex:
-            latest = itertools.takewhile(
-                lambda block: block.origin[2] in (test, None), reversed(self._blocks.values())
-            )
-            return [b for b in latest if b.origin[2] == test and b.state is LIVE][::-1]
+    def reachable(self) -> list[Block]:
+        """The blocks that a test may have a pointer to, oldest first."""
+        recent = [b for b in self._recent if not b.released and b not in self._fresh]
+        return recent + list(self._fresh)
+
+    def made_by(self, test: str) -> list[Block]:
+        """The memory that the latest test allocated and that has not been released."""
+        blocks = list(self._of_test) if test == self._test else []
+        return [block for block in blocks if block.size and not block.placement.borrowed]
 
     def live_sizes(self) -> list[int]:
-        self.drain()
-        return [b.layout.nbytes for b in list(self._blocks.values()) if b.state is LIVE]
+        owned = [block for block in list(self._blocks.values()) if not block.placement.borrowed]
+        return [block.layout.nbytes for block in owned if block.is_live]
 
-    def describe_exposed(self) -> list[str]:
-        return [f"{b.layout}, {b.describe_origin()}" for b in self.inspector.watchlist.fresh[:]]
+    # Releasing
 
-    @property
-    def strict_fallbacks(self) -> int:
-        return self._stock.fallbacks
+    def close(self, block: Block, stream: StreamRef) -> None:
+        """An array has let go of its lease. If that was the last, nothing may use the memory."""
+        if block.exported:
+            waits.release_holds()
+        if block.is_live or waits.is_capturing(self.gpu, stream.handle):
+            return  # it is only a drop
+        is_small = block.plan.has_guards and block.size <= self._quarantine.limit
+        if not (block.exported or block.placement.may_wait):
+            self._release([block])
+        elif block.placement.prompt or not is_small:
+            waits.for_all_devices()  # work that was queued before close() is legal
+            self._release([block])
+        elif block.exported:
+            waits.for_all_devices()
+            self._poison(block)
+            self._tidy(stream, self._quarantine.limit)
 
-    def watching_for_changes(self) -> contextlib.AbstractContextManager[Callable[[], list[Block]]]:
-        """The value lists the exposed blocks that have changed since the `with` block began."""
-        self._reclaimer.settle()
-        return self.inspector.watching_for_changes()
+    @relaxed
+    @locked
+    def _poison(self, block: Block) -> None:
+        if block.released or block.closed:  # another thread was quicker
+            return
+        closed = guards.closed(block.layout)
+        with self.gpu.scope():
+            if block.contents:
+                self._inspect([block])
+                block.contents = None
+            self._fill(block, closed.pattern)
+        self.gpu.flush()
+        block.contents, block.closed = closed, True
 
-    # Holding
+    def _tidy(self, stream: StreamRef, limit: int, prompt: bool = False) -> None:
+        """Free what needs no wait. Release the older blocks if over `limit`, and `prompt` ones."""
+        quarantine = self._quarantine
+        if quarantine.dropped:
+            quarantine.admit()
+        if quarantine.unused:
+            self._release(list(quarantine.unused))
+        due = list(quarantine.prompt) if prompt else []
+        if not (due or quarantine.size > limit):
+            return
+        is_holding = any(hold.in_force for hold in waits.holds[:])
+        if not is_holding and not waits.is_capturing(self.gpu, stream.handle):
+            due += quarantine.older(spare_closed=True) if quarantine.size > limit else []
+            waits.for_all_devices()
+            self._release(due)
 
-    def hold(self, stream: StreamRef, timeout: float) -> Hold:
-        with self.gpu.scope() as previous:
-            return self._holds.start(stream, timeout, previous)
+    def wait(self, stream: StreamRef, wait_for: int) -> None:
+        """A wait that the caller asked for, after which dropped memory may go."""
+        waits.for_stream(self.gpu, wait_for)
+        self._tidy(stream, self._quarantine.limit, prompt=wait_for == WHOLE_DEVICE)
 
-    def is_holding(self, hold: Hold) -> bool:
-        return hold in self._holds.active
+    def drain(self) -> bool:
+        """Wait for every device and release the whole quarantine. False during a graph capture."""
+        try:
+            if waits.is_capturing(self.gpu):
+                return False
+            self._release_all(self._quarantine.everything)
+        except CaptureError:  # on a stream that we could not see; the wait has invalidated it
+            return False
+        return True
 
-    def _make_behind(
-        self, hold: Hold, holder: object, stream: StreamRef, request: Request, previous: int
-    ) -> Block:
-        """Poison now, and the values once the held stream moves, over whatever came too early.
+    def _release_all(self, choose: Callable[[], list[Block]]) -> None:
+        waits.release_holds()  # they have leases too
+        while True:
+            blocks = choose()
+            waits.for_all_devices()
+            self._release(blocks, _POOL_KEEPS)
+            # A producer or a caller's resource may have kept further arrays alive.
+            if not (self._quarantine.dropped and any(block.placement.may_wait for block in blocks)):
+                return
 
-        They wait in a twin on the device, because an upload to a held stream could block.
-        """
-        plan, values, resource, readonly, frame = request
-        layout = plan.layout
-        if not layout.nbytes or (values is None and plan.checks == OFF):
-            hold.made.append(block := self._make(holder, stream, request, previous))
-            return block
-        block = self._make(holder, stream, (plan, None, resource, False, frame), previous)
-        hold.made.append(block)
-        plan = plan_for(layout, OFF if plan.checks == OFF else ON, plan.alignment)
-        request, twin = (plan, values, None, readonly, frame), Holder()
-        no_stream = streams.default_stream(self.gpu)
-        twin.block = self._make(twin, no_stream, request, previous, block.more)  # gaps move too
-        twin.block.origin = *block.origin[:2], None  # it is no leak of the test's
-        block.from_empty = twin.block.from_empty
-        moves = [(block.address + at, twin.block.address + at, size) for at, size in plan.runs()]
-        target = Holder()
-        target.block = self.claim(target, block).block
-        self._holds.deliver(hold, moves, target, twin)
-        return block
+    @relaxed
+    def give_back(self) -> None:
+        """Give the driver all memory that no block uses. Call it after a wait for the device."""
+        with self.gpu.scope():
+            self.placements.forget_slabs()
+            self.placements.trim(0)
+
+    @relaxed
+    def _release(self, blocks: list[Block], pool_keeps: int | None = None) -> None:
+        """Check and free blocks whose leases died before the last wait, or that need no wait."""
+        with self.gpu.scope():
+            # Outside the lock, because a Buffer, a producer or a stream may run the caller's code.
+            for block in self._take_out(blocks):
+                block.owner = block.stream = block.contents = block.lease = None
+            self.placements.trim(pool_keeps or self.gpu.memory // 8)
+
+    @locked
+    def _take_out(self, blocks: list[Block]) -> list[Block]:
+        """Whoever takes a block out owns it. It stays until it is checked, in case of Ctrl-C."""
+        if exported := [block for block in blocks if block.exported]:
+            self._inspect(exported)
+        taken = [block for block in blocks if not block.released]
+        for block in taken:
+            block.released = True
+            self._blocks.pop(block.base if block.plan.has_guards else block, None)
+            self._fresh.pop(block, None)
+            if block.test:
+                self._of_test.pop(block, None)
+        self._quarantine.remove(blocks)
+        return taken

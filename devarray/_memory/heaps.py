@@ -2,40 +2,26 @@
 
 import atexit
 import contextlib
+import ctypes
 import os
 import sys
-import threading
-from collections.abc import Callable
 
 from devarray._cuda.devices import Gpu
-from devarray._errors import CudaError, MemoryCheckError
-from devarray._memory.heap import Heap
-from devarray._memory.inspector import error_for, raise_any
-from devarray._memory.waits import Waits
-
-in_use: list[Heap] = []
-_waits: list[Waits] = []
+from devarray._errors import CudaError
+from devarray._memory import findings, waits
+from devarray._memory.findings import locked
+from devarray._memory.heap import Heap, in_use
 
 
 class _Heaps(dict[Gpu, Heap]):
-    _lock = threading.RLock()
-
+    @locked
     def __missing__(self, gpu: Gpu) -> Heap:
-        with self._lock:
-            if gpu not in self:
-                self[gpu] = Heap(gpu, in_use, _waits)
-                in_use.append(self[gpu])
-        return self[gpu]
+        return self.get(gpu) or self.setdefault(gpu, Heap(gpu))
 
 
 heaps = _Heaps()
-
-
-def _take_findings() -> list[str]:
-    reports = []
-    for heap in in_use:
-        reports += heap.inspector.take_findings()
-    return reports
+# Buffers must not be freed as Python exits: a ruined context or a forked child could not do it.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(heaps))
 
 
 def check() -> None:
@@ -46,25 +32,18 @@ def check() -> None:
     """
     __tracebackhide__ = True
     for heap in in_use:
-        heap.check(everything=True, new_round=False)
-    raise_any(_take_findings())
-
-
-def collect(everything: bool, end_captures: Callable[[], None] | None) -> MemoryCheckError | None:
-    """The check between tests."""
-    for heap in in_use:
-        heap.check(everything, new_round=True, end_captures=end_captures)
-    return error_for(_take_findings())
+        heap.check(everything=True, ends_round=False)
+    findings.raise_any()
 
 
 def _report_at_exit(process: int) -> None:
     if os.getpid() != process:  # a forked child cannot use CUDA
         return
     with contextlib.suppress(CudaError):  # a ruined context has nothing more to tell
+        waits.release_holds(warn=False)
         for heap in in_use:
-            heap.release_holds(warn=False)
-            heap.check(everything=True, new_round=False)
-    if error := error_for(_take_findings()):
+            heap.check(everything=True, ends_round=False)
+    if error := findings.take():
         print(f"devarray: damage that was never reported:\n{error}", file=sys.stderr)
 
 

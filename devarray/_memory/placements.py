@@ -1,150 +1,178 @@
-"""Placements own addresses. Each has `place` and `free`, which need the device current."""
+"""Where a new block goes: in a slab, in a Buffer of its own, or next to unmapped pages."""
 
-from collections import deque
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+import contextlib
+import functools
+import itertools
+from collections import defaultdict
+from typing import SupportsInt
 
-from cuda.core import MemoryResource
+from cuda.bindings import driver as cu
+from cuda.core import Buffer, DeviceMemoryResource, MemoryResource, PinnedMemoryResource
 
-from devarray._cuda.pages import PAGE, Pages, Reservation
-from devarray._cuda.pointers import CUDA
-from devarray._cuda.sources import Recycler, Source
-from devarray._errors import CudaError
-from devarray._memory.plan import NO_GUARDS, Guards, Plan
-from devarray._settings import STRICT_START
+from devarray._cuda.devices import Gpu
+from devarray._cuda.driver import ok, relaxed
+from devarray._cuda.pages import PAGE, Pages, can_reserve, has_pages, read_write
+from devarray._cuda.pointers import CUDA, MANAGED, residence_of
+from devarray._errors import CudaError, LayoutError
+from devarray._memory import far_apart
+from devarray._memory.block import Block, Placement
+from devarray._memory.guards import ALIGNMENT, Alignment, Plan, round_up
+from devarray._settings import ON, STRICT, STRICT_START
 
-MARGIN = 8 << 30  # unmapped, on either side of a strict array
-_GIBIBYTE = 1 << 30
-
-
-class Placed(Protocol):
-    """A block, as far as its placement knows."""
-
-    home: Any  # from `place`; no two of the driver's allocations share one
-    plan: Plan
-    start: int
-    size: int
-    guards: Guards
-
-
-class Placement:
-    """The base, which is also the placement of arrays with no bytes."""
-
-    resource: MemoryResource | None = None  # the `memory_resource=` for a copy
-    kind = CUDA
-    owned = True
-    quiet = True  # `free` waits for nothing, and runs none of the caller's code
-    prompt = False  # a dropped block goes at the next device-wide wait
-
-    def place(self, plan: Plan) -> tuple[Any, int]:
-        """`plan.size` bytes: what `free` will need, and their address."""
-        return None, 0
-
-    def free(self, blocks: Sequence[Placed]) -> None:
-        pass
-
-    def guards_at(self, start: int, plan: Plan) -> Guards | None:
-        """The guards that the last block there left, if they suit this one."""
-        return None
+# A slab is a Buffer that small blocks of one size class share. It goes with the last of them.
+_SLAB, _MOST_SLOTS = 512 << 10, 32
+_MOST_STRICT_ARRAYS, _MOST_RETIRED = 1024, 128
+# The unmapped addresses on either side of a strict array. Windows, WSL and Jetson have only 1 TiB.
+_WIDE_MARGIN, _NARROW_MARGIN = 8 << 30, 64 << 20
 
 
-class Alone(Placement):
-    """An allocation of its own."""
-
-    def __init__(self, source: Source) -> None:
-        self.source, self.resource, self.quiet = source, source.resource, source.quiet
-
-    def place(self, plan: Plan) -> tuple[object, int]:
-        start = self.source.take(plan.size)
-        self.kind = self.source.kind
-        return object(), start
-
-    def free(self, blocks: Sequence[Placed]) -> None:
-        for block in blocks:
-            self.source.give(block.start, block.size)
+Place = tuple[Buffer, int, int]  # a block's owner, base and start
 
 
-class Recycled(Alone):
-    """The same, from memory that may still have its guards, which were checked on release."""
+class _PlainMemory(MemoryResource):  # type: ignore[misc]
+    """cuMemAlloc memory of the current device, on which IPC, RDMA and peer access work."""
 
-    source: Recycler
+    is_device_accessible, is_host_accessible = True, False
 
-    def free(self, blocks: Sequence[Placed]) -> None:
-        for block in blocks:
-            if block.guards is not NO_GUARDS:
-                self.source.notes[block.start] = block.plan, block.guards
-            self.source.give(block.start, block.size)
+    def allocate(self, size: int, *, stream: object) -> Buffer:
+        return Buffer.from_handle(ok(cu.cuMemAlloc(size)), size, mr=self, stream=stream)
 
-    def guards_at(self, start: int, plan: Plan) -> Guards | None:
-        previous, guards = self.source.notes.pop(start, (None, None))
-        return guards if previous is plan else None
+    def deallocate(self, ptr: SupportsInt, size: int, *, stream: object = None) -> None:
+        ok(cu.cuMemFree(ptr))
 
 
-class Loan(NamedTuple):
-    """The home of a borrowed block."""
-
-    producer: object
-    lender: Any  # our own block, if the memory lies in one
+PLAIN_MEMORY = _PlainMemory()
 
 
-class Borrowed(Placement):
-    """Another library's memory, which goes back when its producer is let go."""
+class Placements:
+    """One device's sources of memory. Every method needs the device current."""
 
-    owned, quiet, prompt = False, False, True
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        has_pool = gpu.has("MEMORY_POOLS_SUPPORTED")
+        self._pool = DeviceMemoryResource(gpu.ordinal) if has_pool else None
+        self._usual = Placement(CUDA, may_wait=not has_pool)
+        self._plain = Placement(CUDA, PLAIN_MEMORY, may_wait=True)
+        # The slots that no block has had yet, by resource and size class: a slab and an address.
+        self._slots: defaultdict[tuple[object, int], list[tuple[Buffer, int]]] = defaultdict(list)
+        self._has_pages = has_pages(gpu)
+        self._far_apart = Pages(gpu, retire=0)
+        self.fallbacks = 0  # arrays that got only guards under strict checks
 
-    def __init__(self, kind: int) -> None:
-        self.kind = kind
+    def place(self, plan: Plan, resource: MemoryResource | None) -> Block:
+        """A block whose bytes have yet to be written."""
+        is_ours = resource is None or resource is PLAIN_MEMORY
+        placement = self._usual if resource is None else self._plain
+        if is_ours and plan.slot:
+            while True:
+                try:  # one step, on any thread and in any finalizer
+                    slab, base = self._slots[resource, plan.slot].pop()
+                    return Block(plan, placement, slab, base, base + plan.lead)
+                except IndexError:
+                    pass
+                self._add_slab(resource, plan.slot)
+        if not (is_ours or getattr(resource, "is_device_accessible", False)):
+            raise TypeError(
+                f"memory_resource is {resource!r}; pass a cuda.core.MemoryResource whose memory "
+                "a device can access"
+            )
+        if not plan.layout.nbytes:
+            return Block(plan, Placement(CUDA), None, 0, 0)
+        is_far_apart = plan.alignment is Alignment.FAR_APART
+        if plan.checks in (STRICT, STRICT_START):
+            if is_ours and not is_far_apart:
+                with contextlib.suppress(CudaError):  # addresses can run out before memory does
+                    if self._has_strict_budget():
+                        return self._at_edge(plan, resource)
+                self.fallbacks += 1
+            return self.place(Plan(plan.layout, ON, plan.alignment), resource)
+        if is_far_apart:
+            return self._in_far_apart_pages(plan, is_ours)
+        if not is_ours:
+            return self._in_callers_memory(plan, resource)
+        return Block(
+            plan,
+            placement,
+            *self._buffer(resource, plan.size, plan.lead if plan.has_guards else None),
+        )
 
+    @relaxed
+    def _buffer(self, resource: MemoryResource | None, size: int, lead: int | None) -> Place:
+        """A Buffer with room for `size` bytes, which begin `lead` after an aligned address.
 
-class AtEdge(Placement):
-    """At the end or the start of pages of its own, with unmapped addresses all around."""
+        A pool promises less alignment than we do. With checks off there is no `lead`, as
+        compute-sanitizer must see each allocation at its exact size.
+        """
+        resource = resource or self._pool or PLAIN_MEMORY
+        slack = 0 if lead is None else ALIGNMENT
+        buffer = resource.allocate(size + slack, stream=self._gpu.core_stream)
+        base = int(buffer.handle)
+        return buffer, base, base if lead is None else base + (lead - base) % ALIGNMENT
 
-    prompt = True
-    _most_retired = 128
+    def _add_slab(self, resource: MemoryResource | None, slot: int) -> None:
+        size = min(_MOST_SLOTS, _SLAB // slot) * slot
+        slab, _, first = self._buffer(resource, size, lead=0)
+        starts = reversed(range(first, first + size, slot))
+        self._slots[resource, slot].extend(zip(itertools.repeat(slab), starts))
 
-    def __init__(self, pages: Pages, resource: MemoryResource | None = None) -> None:
-        self.pages, self.resource = pages, resource
-        self.starts: dict[int, int] = {}  # of each block, by the base of its reservation
-        # Their addresses stay reserved for a while, so that a stale pointer keeps faulting.
-        self._retired: deque[Reservation] = deque()
+    @relaxed
+    def _in_callers_memory(self, plan: Plan, resource: MemoryResource) -> Block:
+        if isinstance(resource, PinnedMemoryResource):
+            # cuda.core 1.2 gives no device access to the pool, and a kernel would fault.
+            ok(cu.cuMemPoolSetAccess(resource.handle, [read_write(self._gpu.ordinal)], 1))
+        buffer, base, start = self._buffer(
+            resource, plan.size, plan.lead if plan.has_guards else None
+        )
+        kind, ordinal, _, _ = residence_of(start)
+        if getattr(resource, "is_managed", False):  # some drivers call a managed pool pinned
+            kind = MANAGED
+        if kind == CUDA and ordinal != self._gpu.ordinal:
+            buffer.close()
+            raise ValueError(
+                f"memory_resource allocates on device {ordinal} but the array is on device "
+                f"{self._gpu.ordinal}; pass device={ordinal}"
+            )
+        return Block(plan, Placement(kind, resource, may_wait=True), buffer, base, start)
 
-    def place(self, plan: Plan) -> tuple[Reservation, int]:
-        reservation = self._reserve(self._span(plan))
-        try:
-            start = self.starts[reservation.base] = self._map(reservation, plan)
-        except BaseException:
-            self.pages.clear(reservation)
-            reservation.free()
-            raise
-        return reservation, start
+    @functools.cached_property
+    def _margin(self) -> int:
+        has_room = can_reserve(_MOST_STRICT_ARRAYS * 2 * _WIDE_MARGIN)
+        return _WIDE_MARGIN if has_room else _NARROW_MARGIN
 
-    def _span(self, plan: Plan) -> int:
-        return 2 * MARGIN + plan.size + -plan.size % _GIBIBYTE
+    @functools.cached_property
+    def _strict(self) -> Pages:
+        return Pages(self._gpu, retire=_MOST_RETIRED * (2 * self._margin + PAGE))
 
-    def _map(self, reservation: Reservation, plan: Plan) -> int:
-        first, slack = reservation.base + MARGIN, -plan.size % PAGE
-        self.pages.map(reservation, plan.size + slack, [first], self.resource is not None)
-        return first if plan.checks == STRICT_START else first + slack
+    def _has_strict_budget(self) -> bool:
+        budget = min(_MOST_STRICT_ARRAYS, self._gpu.memory // 4 // PAGE)
+        return self._has_pages and len(self._strict.mappings) < budget
 
-    def _reserve(self, size: int) -> Reservation:
-        if self._retired and len(self._retired) >= self._most_retired:
-            oldest = self._retired.popleft()
-            if oldest.size == size:
-                return oldest
-            oldest.free()
-        try:
-            return Reservation(size)
-        except CudaError:  # addresses have run out
-            self.trim()
-            return Reservation(size)
+    def _at_edge(self, plan: Plan, resource: MemoryResource | None) -> Block:
+        """At the end or the start of pages of its own, with unmapped addresses all around."""
+        size = round_up(plan.size, PAGE)
+        buffer = self._strict.allocate(size + 2 * self._margin)
+        first = int(buffer.handle) + self._margin
+        self._strict.map(buffer, size, [first], for_peers=resource is PLAIN_MEMORY)
+        start = first if plan.checks == STRICT_START else first + size - plan.size
+        return Block(
+            plan, Placement(CUDA, resource, prompt=True), buffer, int(buffer.handle), start
+        )
 
-    def trim(self, keep: int = 0) -> None:
-        while len(self._retired) > keep:
-            self._retired.popleft().free()
+    def _in_far_apart_pages(self, plan: Plan, is_ours: bool) -> Block:
+        if not is_ours:
+            raise LayoutError("the far-apart layout maps pages of its own; pass no memory_resource")
+        if not self._has_pages:
+            raise LayoutError("the far-apart layout needs virtual memory, which this device lacks")
+        return far_apart.place(self._far_apart, plan)
 
-    def free(self, blocks: Sequence[Placed]) -> None:
-        for block in blocks:
-            self.pages.clear(block.home)
-            del self.starts[block.home.base]
-            self._retired.append(block.home)
-        self.trim(self._most_retired)
+    def forget_slabs(self) -> None:
+        """Let each slab go with its last block, although it has unused slots."""
+        self._slots.clear()
+
+    def trim(self, keep: int) -> None:
+        """Have the pool give the system all but `keep` bytes of what it has free."""
+        if self._pool:
+            used = self._pool.attributes.used_mem_current
+            if self._pool.attributes.reserved_mem_current > used + keep:
+                self._gpu.flush()  # a free counts once it has run
+                ok(cu.cuMemPoolTrimTo(self._pool.handle, used + keep))

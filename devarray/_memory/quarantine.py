@@ -1,75 +1,76 @@
-"""Blocks that no array refers to, and which of them are due for release."""
+"""Blocks that no array refers to, held back because a kernel may still be using them."""
 
-from devarray._memory.block import CLOSED, NEVER, Block
+import itertools
+from collections import deque
 
-LIMIT = 192 << 20
+from devarray._memory.block import Block, LeaseRef
+from devarray._memory.findings import locked
+
+_LIMIT = 192 << 20
 _MOST_BLOCKS = 1024
-# A sweep leaves the latest drops, because `f(a().data_ptr(), b().data_ptr())` is common.
+# A sweep spares the latest drops, because `f(a().data_ptr(), b().data_ptr())` is common.
 _SPARED_BLOCKS = 64
-
-Queue = dict[Block, int]  # oldest first, each with the bytes that it counts for
 
 
 class Quarantine:
-    """Only a change to the heap touches it."""
-
     def __init__(self, device_memory: int) -> None:
-        self.limit = min(LIMIT, device_memory // 4)
-        # A wait would invalidate a graph capture on a stream that we cannot see. So an allocation
-        # waits only at this limit, and leaves the lower one to calls that wait anyway.
+        # Past this many bytes, the next read or write sweeps: it releases the older blocks.
+        self.limit = min(_LIMIT, device_memory // 4)
+        # An allocation sweeps only past this many, as its wait would invalidate a graph capture.
         self.hard_limit = max(self.limit, device_memory // 8)
+        self._share = self.limit // _MOST_BLOCKS  # for each block, to bound the host's memory too
         self.size = 0
-        self._charge = self.limit // _MOST_BLOCKS  # for each block, to bound the host's memory too
-        self.unused: Queue = {}  # their addresses never left, so no wait is needed
-        self.prompt: Queue = {}  # due at the next device-wide wait
-        self._dropped: Queue = {}
-        self._closed: Queue = {}
-        self._queues = self.unused, self.prompt, self._dropped, self._closed
+        self.dropped: deque[LeaseRef] = deque()  # leases that have died, and wait for `admit`
+        self.blocks: dict[Block, int] = {}  # oldest first, with the bytes that each counts for
+        self.unused: set[Block] = set()  # those that need no wait: their addresses never left
+        self.prompt: set[Block] = set()  # those that go at the caller's next wait for the device
         self._lent: set[int] = set()  # the producers' allocations that have been counted
 
-    def add(self, block: Block) -> None:
-        placement, size = block.placement, block.size
-        if block.checked == NEVER and placement.quiet:
-            queue = self.unused
-        elif not placement.prompt:
-            queue = self._closed if block.state is CLOSED else self._dropped
-        else:
-            queue = self.prompt
-            if not placement.owned:  # it counts for its producer's allocation, perhaps a pool
-                size = 0 if block.start in self._lent else min(size, self.limit)
-                self._lent.add(block.start)
-        queue[block] = size = size + self._charge
-        self.size += size
+    @locked
+    def admit(self) -> None:
+        dropped = self.dropped
+        while dropped:
+            block = dropped[0].block
+            if not (block.released or block in self.blocks):
+                placement, size = block.placement, block.size
+                if not (block.exported or placement.may_wait):
+                    self.unused.add(block)
+                elif placement.prompt:
+                    self.prompt.add(block)
+                    size = self._once(block) if placement.borrowed else size
+                self.blocks[block] = size = size + self._share
+                self.size += size
+            del dropped[0]  # only now, so that Ctrl-C loses no block
 
-    def remove(self, block: Block) -> bool:
-        """False if it is not here, as another thread is releasing it."""
-        for queue in self._queues:
-            if block in queue:
-                self.size -= queue.pop(block)
-                self._lent.discard(block.start)
-                return True
-        return False
+    def _once(self, block: Block) -> int:
+        """Many borrowed blocks may lie in one large allocation, such as a pool's. Count it once."""
+        size = 0 if block.base in self._lent else min(block.size, self.limit)
+        self._lent.add(block.base)
+        return size
 
-    def take(self, queue: Queue) -> list[Block]:
-        blocks = list(queue)
-        self.size -= sum(queue.values())
-        queue.clear()
-        if queue is self.prompt:
-            self._lent.clear()
-        return blocks
+    def remove(self, blocks: list[Block]) -> None:
+        """Needs the lock."""
+        self.unused.difference_update(blocks)
+        self.prompt.difference_update(blocks)
+        removed = sum(map(self.blocks.pop, blocks, itertools.repeat(0)))
+        self.size = self.size - removed if self.blocks else 0  # which also mends it after Ctrl-C
+        if self._lent:
+            self._lent.difference_update(block.base for block in blocks)
 
-    def take_all(self) -> list[Block]:
-        return [block for queue in self._queues if queue for block in self.take(queue)]
+    @locked
+    def everything(self) -> list[Block]:
+        self.admit()
+        return list(self.blocks)
 
-    def take_older(self) -> list[Block]:
-        """All but the latest that fit. Closed blocks come last, as no caller may be using them."""
-        blocks, budget = self.take(self.unused), self.limit * 3 // 4
-        for queue in self._queues[1:]:
-            spared = []
-            for block in list(queue)[: -_SPARED_BLOCKS - 1 : -1]:
-                if queue[block] <= budget:
-                    spared.append((block, queue.pop(block)))
-                    budget -= spared[-1][1]
-            blocks += self.take(queue)
-            queue.update(reversed(spared))
-        return blocks
+    @locked
+    def older(self, spare_closed: bool) -> list[Block]:
+        """All but the latest that fit. Closed ones come last, as no caller may be using them."""
+        self.admit()
+        older, room = dict(self.blocks), self.limit * 3 // 4
+        for closed in (False, True) if spare_closed else (False,):
+            latest = (b for b in reversed(self.blocks) if b.closed == closed and b.exported)
+            for block in itertools.islice(latest, _SPARED_BLOCKS):
+                if block.size <= room:
+                    room -= block.size
+                    del older[block]
+        return list(older)

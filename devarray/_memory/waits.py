@@ -1,83 +1,84 @@
-"""The part of a heap that waits, with regard to holds, captures and other devices."""
+"""Waiting for callers' work, with regard to holds, graph captures and other devices.
 
-import contextlib
+Call these functions in the caller's context, whose default streams are the ones that it means.
+"""
+
+from typing import Protocol
+
+from cuda.bindings import driver as cu
 
 from devarray._cuda import streams
-from devarray._cuda.devices import Gpu
-from devarray._errors import CaptureError
-from devarray._memory import holds
-from devarray._memory.block import Block
-from devarray._memory.gate import Hold
-from devarray._memory.lock import Lock
-
-_NO_SWITCH = contextlib.nullcontext()
+from devarray._cuda.devices import Gpu, current_context
+from devarray._cuda.driver import ok, relaxed
+from devarray._cuda.streams import WHOLE_DEVICE
 
 
-class Waits:
-    """Its methods need the device current. `previous` is the caller's context.
+class Hold(Protocol):
+    """All that a wait knows of a held stream."""
 
-    It joins `peers`, as a kernel on one device may use another's memory.
-    """
+    @property
+    def in_force(self) -> bool: ...
+    def release_all(self, warn: bool) -> None: ...
 
-    def __init__(self, gpu: Gpu, lock: Lock, peers: list["Waits"]) -> None:
-        self.gpu, self.peers = gpu, peers
-        self.holds = holds.Holds(gpu, lock)
-        # Borrowed blocks for which the device has yet to be waited for, with the producer's stream.
-        self.unready: dict[Block, int] = {}
-        peers.append(self)
 
-    def on(self, gpu: Gpu) -> contextlib.AbstractContextManager:
-        """Make a peer's device current."""
-        return _NO_SWITCH if gpu is self.gpu else gpu.scope()
+gpus: list[Gpu] = []  # all in use, as a kernel on one may use another's memory
+holds: list[Hold] = []  # on any device, as any wait might depend on one
 
-    def synchronize(self, stream: int | None, previous: int) -> None:
-        """End all holds, then wait for a stream or for the device."""
-        for peer in self.peers:
-            if peer.holds.active:
-                self.release_holds()
-        unready = list(self.unready) if self.unready and stream is None else ()
-        streams.synchronize(self.gpu, stream, previous)
-        for block in unready:
-            self.unready.pop(block, None)
 
-    def synchronize_all(self, previous: int) -> None:
-        if len(self.peers) == 1:
-            return self.synchronize(None, previous)
-        for peer in self.peers:
-            with self.on(peer.gpu):
-                peer.synchronize(None, previous)
+def release_holds(warn: bool = True) -> None:
+    for hold in holds[:1]:
+        hold.release_all(warn)
 
-    def follow(self, pending: int, stream: int, previous: int) -> bool:
-        """Wait for a producer's stream; during a hold, have `stream` do so. False in a capture."""
-        hold = self.holds.on(stream, previous) if self.holds.active else None
-        if not hold:
-            try:
-                self.synchronize(pending, previous)
+
+def for_device(gpu: Gpu) -> None:
+    release_holds()
+    if current_context() != gpu.context:
+        with gpu.scope():
+            ok(cu.cuCtxSynchronize())
+        if gpu.callers_context() == gpu.context:
+            return
+    ok(cu.cuCtxSynchronize())
+
+
+@relaxed
+def for_all_devices() -> None:
+    for gpu in gpus:
+        for_device(gpu)
+
+
+@relaxed
+def for_stream(gpu: Gpu, handle: int) -> None:
+    """`handle` may be WHOLE_DEVICE."""
+    if handle == WHOLE_DEVICE:
+        return for_device(gpu)
+    release_holds()
+    with gpu.callers_scope():
+        streams.refuse_capture(handle)
+        ok(cu.cuStreamSynchronize(handle))
+
+
+@relaxed
+def for_uncaptured_streams(gpu: Gpu) -> None:
+    """The nearest to a wait for the device that a capture allows."""
+    release_holds()
+    with gpu.scope():
+        for handle in streams.visible_handles():
+            if not streams.capture_of(handle):
+                ok(cu.cuStreamSynchronize(handle))
+
+
+def is_capturing(gpu: Gpu, *handles: int) -> bool:
+    """Whether a visible stream of any device, or one of these on `gpu`, is being captured."""
+    for other in gpus:
+        with other.callers_scope():
+            if streams.is_capturing(handles if other is gpu else ()):
                 return True
-            except CaptureError:
-                pass
-        with self.gpu.stream_scope(previous):
-            if pending != stream:
-                streams.order(self.gpu, pending, stream)
-        return hold is not None and self.holds.queue(hold, ())
+    return False
 
-    def is_capturing(self, previous: int, *handles: int) -> bool:
-        """Whether a visible stream of any device, or one of these, is being captured."""
-        if len(self.peers) == 1 and previous == self.gpu.context:
-            return streams.is_capturing(handles)
-        for peer in self.peers:
-            with self.on(peer.gpu), peer.gpu.stream_scope(previous):
-                if streams.is_capturing(handles if peer is self else ()):
-                    return True
-        return False
 
-    def active_holds(self) -> list[Hold]:
-        """On every device. Needs no context."""
-        active = []
-        for peer in self.peers:
-            active += peer.holds.active
-        return active
-
-    def release_holds(self, warn: bool = True) -> None:
-        """On every device. Needs no context."""
-        holds.release([peer.holds for peer in self.peers], warn)
+def order(gpu: Gpu, first: int, then: int) -> None:
+    """Have work on the stream `then` follow what is queued on `first`."""
+    with gpu.callers_scope():
+        is_ordered = streams.order(first, then)
+    if not is_ordered:
+        for_stream(gpu, first)

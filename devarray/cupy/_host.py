@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from devarray import DeviceArray, _extend
-from devarray.cupy import _arithmetic, _placement, _selection
+from devarray.cupy import _arithmetic, _elements, _placement, _selection
 
 # These change their first argument: all of it, or some elements.
 _REWRITING = {"byteswap", "nan_to_num", "partition", "shuffle", "sort"}
@@ -147,7 +147,7 @@ def _write_back(array: DeviceArray, host: np.ndarray, before: np.ndarray | None)
         raw = np.dtype((np.void, host.itemsize))
         changed = np.asarray(host.view(raw) != before.view(raw))
         offsets = _selection.select(_extend.skeleton(array), changed)
-        _extend.write_elements(array, offsets, host[changed])
+        _elements.write(array, offsets, host[changed])
 
 
 def require_written(operands: Iterable[object]) -> None:

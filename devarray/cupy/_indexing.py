@@ -5,7 +5,7 @@ from typing import Any, Generic, Self
 import numpy as np
 
 from devarray import DeviceArray, _extend
-from devarray.cupy import _arithmetic, _host, _placement, _selection
+from devarray.cupy import _arithmetic, _elements, _host, _placement, _selection
 from devarray.cupy._placement import Array
 
 _BASIC = (int, slice, type(None), type(...), str, np.integer)
@@ -143,7 +143,7 @@ def _offsets(a: DeviceArray, key: object) -> np.ndarray:
 
 def _read(a: DeviceArray, offsets: np.ndarray) -> np.ndarray:
     __tracebackhide__ = True
-    return _extend.read_elements(a, offsets.ravel()).reshape(offsets.shape)
+    return _elements.read(a, offsets.ravel()).reshape(offsets.shape)
 
 
 def _gather(a: Array, offsets: np.ndarray) -> Array:
@@ -153,7 +153,7 @@ def _gather(a: Array, offsets: np.ndarray) -> Array:
 
 def _scatter(a: DeviceArray, offsets: np.ndarray, values: np.ndarray) -> None:
     with _host.WRITING:
-        _extend.write_elements(a, offsets.ravel(), values.ravel())
+        _elements.write(a, offsets.ravel(), values.ravel())
 
 
 def _broadcast(host: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -3,6 +3,7 @@
 import gc
 import inspect
 import logging
+import operator
 import sys
 import traceback
 import warnings
@@ -33,7 +34,8 @@ class AfterTest:
         self.unread = Unread()
         self.problem: Exception | None = None  # found after a phase, and not yet in a report
         self.ruined_now = False  # and that problem is the ruin of the context
-        self.unsuccessful: tuple[str, object] | None = None  # the test, and its `self`
+        self.instance: object = None  # the test's `self`
+        self.raised = False  # in any of the test's phases
         self.fallbacks = _runner.strict_fallbacks()
         self.suite_uses_devarray = False  # if not, its tests are none of our business
         self.idle_teardown = False  # none of this test's fixtures has code to run at teardown
@@ -49,9 +51,9 @@ class AfterTest:
         _runner.listen(self.unread.hear)
         self.unread.test = item
         self.idle_teardown = "request" not in getattr(item, "fixturenames", ("request",))
-        self.fully_checked = False
+        self.fully_checked = self.raised = False
         # A correct test must pass under `-W error` too, unless a filter names this very warning.
-        if HoldTimeoutWarning not in [rule[2] for rule in warnings.filters]:
+        if HoldTimeoutWarning not in map(operator.itemgetter(2), warnings.filters):
             warnings.simplefilter("always", HoldTimeoutWarning)
         try:
             return (yield)
@@ -81,6 +83,7 @@ class AfterTest:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Wrapper:
         __tracebackhide__ = True
+        self.instance = getattr(item, "instance", None)  # after teardown it would be a new one
         try:
             if self.fully_checked and nextitem and nextitem.parent is item.parent:
                 return (yield)
@@ -160,9 +163,7 @@ class AfterTest:
         # Not always the phase's own exception: pytest puts unittest's outcome in its place.
         shown = call.excinfo.value if call.excinfo else None
         if shown is not None:
-            # After teardown, pytest would make a new instance.
-            instance = None if call.when == "teardown" else getattr(item, "instance", None)
-            self.unsuccessful = self.unsuccessful or (item.nodeid, instance)
+            self.raised = True
             self.unread.forget(shown)
             if self.unread.under_unittest and not self.run.ruined_by:  # the phase did not raise
                 _end_captures(shown)
@@ -187,17 +188,19 @@ class AfterTest:
             elif (note := _faults.aftermath(guilty)) != str(shown):
                 _add_failure(report, note)
 
-    def pytest_runtest_logfinish(self) -> None:
-        """Free the arrays of a test that raised, before the next needs the memory."""
-        if self.unsuccessful is None:
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        """Free the arrays that pytest kept until now, before the next test needs the memory."""
+        instance, self.instance = self.instance, None
+        if self.run.ruined_by or not _runner.survivors(nodeid):
             return
-        (test, instance), self.unsuccessful = self.unsuccessful, None
-        if not self.run.ruined_by and _runner.survivors(test):
-            forget_attributes(instance)
+        forget_attributes(instance)
+        if self.raised:
             for name in ("last_exc", "last_type", "last_value", "last_traceback"):
                 vars(sys).pop(name, None)
             gc.collect()
             _runner.release_memory()
+        else:
+            _runner.survivors(nodeid)
 
 
 def _has_no_teardown(fixture: pytest.FixtureDef) -> bool:

@@ -18,39 +18,40 @@ if TYPE_CHECKING:
 
 
 def check_allocations(config: pytest.Config) -> None:
-    resource_for = functools.cache(lambda ordinal: devarray.CheckedMemoryResource(ordinal))
     for name, install in (("cuda.core", _in_cuda_core), ("cupy", _in_cupy)):
-        change = functools.partial(install, config, resource_for)
+        change = functools.partial(install, config)
         if module := sys.modules.get(name):
             change(module)
         else:
             install_finder(config, _AfterImport(name, change))
 
 
-def _in_cuda_core(
-    config: pytest.Config, resource_for: "Callable[[int], MemoryResource]", core: ModuleType
-) -> None:
+def _in_cuda_core(config: pytest.Config, core: ModuleType) -> None:
     """Replace the property, not its values: each thread has Device objects of its own."""
+    original = core.Device.memory_resource
     chosen: dict[Device, MemoryResource] = {}
+    checked: dict[int, MemoryResource] = {}
 
     def get(device: "Device") -> "MemoryResource":
-        return chosen[device] if device in chosen else resource_for(device.device_id)
+        from devarray.pytest_plugin._checked_pool import CheckedPool
+
+        if device.device_id not in checked:
+            checked[device.device_id] = CheckedPool(original.__get__(device))
+        return chosen[device] if device in chosen else checked[device.device_id]
 
     def choose(device: "Device", resource: "MemoryResource") -> None:
         if not isinstance(resource, core.MemoryResource):
             raise TypeError(f"memory_resource is {resource!r}; assign a cuda.core.MemoryResource")
         chosen[device] = resource
 
-    original = core.Device.memory_resource
     core.Device.memory_resource = property(get, choose, doc=original.__doc__)
     config.add_cleanup(functools.partial(setattr, core.Device, "memory_resource", original))
 
 
-def _in_cupy(
-    config: pytest.Config, resource_for: "Callable[[int], MemoryResource]", cupy: ModuleType
-) -> None:
+def _in_cupy(config: pytest.Config, cupy: ModuleType) -> None:
     if cupy is sys.modules.get("devarray.cupy"):  # its memory is checked already
         return
+    resource_for = functools.cache(lambda ordinal: devarray.CheckedMemoryResource(ordinal))
 
     def allocate(size: int) -> Any:
         ordinal = cupy.cuda.runtime.getDevice()

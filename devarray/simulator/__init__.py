@@ -24,21 +24,29 @@ class _StreamLike(Protocol):
     def __cuda_stream__(self) -> tuple[int, int]: ...
 
 
-def install(devices: int = 1, *, memory: int = 8 << 30) -> None:
-    """Replace the CUDA driver, for the life of the process, by `devices` of `memory` bytes each."""
+def install(devices: int = 1, *, memory: int = 8 << 30, worst_case: bool = False) -> None:
+    """Replace the CUDA driver, for the life of the process, by `devices` of `memory` bytes each.
+
+    With `worst_case`, it gives only what every platform's driver is known to give.
+    """
     global _exports
     for name, value in (("devices", devices), ("memory", memory)):
         if not isinstance(value, int) or value < 1:
             raise ValueError(f"{name} is {value!r}; the simulator needs a positive integer")
     if _exports:
         existing = _exports.driver
-        if (devices, memory) != (existing.installed, existing.memory):
+        if (devices, memory, worst_case) != (
+            existing.installed,
+            existing.memory,
+            existing.worst_case,
+        ):
             raise RuntimeError(
                 f"the simulator is already installed with {existing.installed} device(s) of "
-                f"{existing.memory} bytes; start a new process to change that"
+                f"{existing.memory} bytes and worst_case={existing.worst_case}; "
+                "start a new process to change that"
             )
         return
-    _exports = Exports(load_shim(), Driver(devices, memory))
+    _exports = Exports(load_shim(), Driver(devices, memory, worst_case))
 
     # cuda.core 1.2 waits for a device through the CUDA runtime, which cannot start here.
     from cuda.bindings import driver, runtime

@@ -31,14 +31,13 @@ _AFTER_FAULT = (
     "cuCtxGetDevice",
     "cuCtxPopCurrent",
     "cuCtxPushCurrent",
-    "cuCtxSetCurrent",
     "cuDeviceCanAccessPeer",
     "cuDeviceGet",
     "cuDevicePrimaryCtxGetState",
     "cuDevicePrimaryCtxReset",
     "cuDeviceTotalMem",
-    "cuThreadExchangeStreamCaptureMode",
 )
+_USUALLY_AFTER_FAULT = "cuCtxSetCurrent", "cuThreadExchangeStreamCaptureMode"
 
 
 class Entry(NamedTuple):
@@ -67,14 +66,17 @@ def call(d: Driver, entry: Entry, words: Sequence[int]) -> int:
         arguments[position] &= 0xFFFFFFFF
     with d.lock:
         # A real driver runs no finalizer in a call. One that did could deadlock with `d.lock`.
-        collects = gc.isenabled()
+        # By the threshold, because other threads use gc.disable() and would undo ours.
+        threshold = gc.get_threshold()[0]
         try:
-            gc.disable()
+            if threshold:
+                gc.set_threshold(0)
             for trace in d.traces:
                 trace.calls.append(name)
             if needs_init and not d.devices:
                 raise Refusal(Status.NOT_INITIALIZED)
-            if needs_health and d.scheduler.fault:
+            is_spared = name in _USUALLY_AFTER_FAULT and not d.worst_case
+            if needs_health and d.scheduler.fault and not is_spared:
                 raise Refusal(d.scheduler.fault)
             function(d, *arguments)
         except Refusal as refusal:
@@ -83,8 +85,8 @@ def call(d: Driver, entry: Entry, words: Sequence[int]) -> int:
                     trace.failed.append(name)
             return status
         finally:
-            if collects:
-                gc.enable()
+            if threshold:
+                gc.set_threshold(threshold)
     return 0
 
 

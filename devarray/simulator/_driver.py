@@ -39,12 +39,13 @@ class _Thread(threading.local):
 
 
 class Driver:
-    def __init__(self, installed: int, memory: int) -> None:
-        self.installed, self.memory = installed, memory
+    def __init__(self, installed: int, memory: int, worst_case: bool) -> None:
+        self.installed, self.memory, self.worst_case = installed, memory, worst_case
         self.lock = threading.RLock()
-        self.scheduler = Scheduler(threading.Condition(self.lock))
+        self.scheduler = Scheduler(threading.Condition(self.lock), worst_case)
         self.regions = Regions()
-        self.virtual = VirtualSpace()
+        # With 40 bits, a pool's reservation of twice its device's memory matters.
+        self.virtual = VirtualSpace(2**40 - 2 * memory * installed if worst_case else 2**47)
         self.captures = Captures()
         self.graph_memory: dict[int, GraphMemory] = {}  # by buffer id
         self.thread = _Thread()

@@ -6,10 +6,10 @@ import enum
 import itertools
 from collections import defaultdict
 
-from devarray._cuda.system import discard, private_pages
 from devarray.simulator._counted import Counted
 from devarray.simulator._scheduler import Context, Stream, Work
 from devarray.simulator._status import Status, require
+from devarray.simulator._system import discard, private_pages
 
 _GRANULE = 512
 # CUmemAccess_flags

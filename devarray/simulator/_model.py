@@ -8,6 +8,7 @@ from devarray.simulator._status import Status, require
 
 MAX_PITCH = 2**31 - 1
 MULTIPROCESSORS = 132
+TEXTURE_ALIGNMENT = 512
 HIGHEST_PRIORITY = -5
 
 # An attribute with two names has both, since the bindings differ in which they give.
@@ -43,7 +44,7 @@ _LIMITS = {
     "SHARED_MEMORY_PER_BLOCK": 48 << 10,
     "SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO": 2,
     "SURFACE_ALIGNMENT": 512,
-    "TEXTURE_ALIGNMENT": 512,
+    "TEXTURE_ALIGNMENT": TEXTURE_ALIGNMENT,
     "TEXTURE_PITCH_ALIGNMENT": 32,
     "TOTAL_CONSTANT_MEMORY": 64 << 10,
     "WARP_SIZE": 32,

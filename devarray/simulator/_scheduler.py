@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from devarray.simulator._status import Refusal, Status
 
 _ids = itertools.count(1)
+_LONGEST_QUEUE = 1000  # in the worst case
 
 
 class Work:
@@ -40,6 +41,8 @@ class Stream:
         after: Iterable[Work] = (),
         gate: Callable[[], bool] | None = None,
     ) -> Work:
+        if len(self.queue) >= _LONGEST_QUEUE and self.context.scheduler.worst_case:
+            self.context.scheduler.finish([self.queue[0]])
         work = Work(self, action, [*after, *self.implicit_waits()], gate)
         busy = self.context.scheduler.busy
         # No call between these lines, so Ctrl-C cannot separate them.
@@ -93,7 +96,8 @@ class Context:
 class Scheduler:
     """Runs queued work when something waits for it. One fault ruins every context, for good."""
 
-    def __init__(self, pause: threading.Condition) -> None:
+    def __init__(self, pause: threading.Condition, worst_case: bool) -> None:
+        self.worst_case = worst_case
         self.busy: dict[Stream, None] = {}
         self.fault: Status | None = None
         self._pause = pause
@@ -141,8 +145,10 @@ class Scheduler:
                 if not through_gates or not work.gate():
                     return False
                 # While this stream stood still, the others had all the time they needed.
+                # In the worst case, as on Windows, work starts only once it is asked about.
                 for other in self.outstanding():
-                    self._advance(other, through_gates=False)
+                    if other.polled or not self.worst_case:
+                        self._advance(other, through_gates=False)
             self._run(work)
         return True
 

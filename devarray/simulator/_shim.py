@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from devarray._cuda import system
+from devarray.simulator import _system as system
 
 _SOURCE = Path(__file__).with_name("shim.c")
 _FROM_PYTHON = (

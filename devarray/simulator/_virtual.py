@@ -14,8 +14,6 @@ from devarray.simulator._status import Refusal, Status, require
 
 GRANULARITY = 2 << 20
 FIRST_ADDRESS = 1 << 50
-# The driver takes reservations from the process's own address space, which has 47 bits.
-_RESERVABLE = 1 << 47
 _address = attrgetter("address")
 
 
@@ -61,14 +59,15 @@ _Range = TypeVar("_Range", Mapping, Reservation)
 class VirtualSpace:
     """Like the driver, it hands a freed range out again at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, reservable: int) -> None:
+        self._reservable = reservable
         self._reservations: list[Reservation] = []
         self._freed: defaultdict[int, list[int]] = defaultdict(list)
         self._top = FIRST_ADDRESS
         self._reserved = 0
 
     def reserve(self, size: int, alignment: int) -> Reservation:
-        require(self._reserved + size <= _RESERVABLE, Status.OUT_OF_MEMORY)
+        require(self._reserved + size <= self._reservable, Status.OUT_OF_MEMORY)
         freed = self._freed[size]
         if freed and freed[-1] % alignment == 0:
             address = freed.pop()
@@ -89,16 +88,18 @@ class VirtualSpace:
         self._freed[size].append(address)
 
     def reservation(self, address: int) -> Reservation:
-        reservation = _containing(self._reservations, address)
-        if reservation is None:
+        if (reservation := self.find(address)) is None:
             raise Refusal(Status.INVALID_VALUE)
         return reservation
+
+    def find(self, address: int) -> Reservation | None:
+        return _containing(self._reservations, address)
 
     def mappings(self, address: int, size: int) -> list[Mapping]:
         """The mappings that hold this range, in order; none if any of it is unmapped."""
         found, end = [], address + size
         while address < end:
-            reservation = _containing(self._reservations, address)
+            reservation = self.find(address)
             mapping = _containing(reservation.mappings, address) if reservation else None
             if mapping is None:
                 return []

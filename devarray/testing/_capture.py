@@ -1,14 +1,23 @@
 """Prove that code only queues work, and only on the stream that it was given."""
 
 import contextlib
+import zlib
 from collections.abc import Callable, Iterator
 
+import numpy as np
 from cuda.core import Stream
 
-from devarray._cuda.graphs import Recording, is_recording
+from devarray._cuda import copies
+from devarray._cuda.devices import Gpu
+from devarray._cuda.driver import relaxed
+from devarray._cuda.graphs import Recording
 from devarray._cuda.streams import LEGACY, StreamLike, stream_for
 from devarray._errors import CaptureError
+from devarray._layout import opaque
+from devarray._memory import waits
 from devarray._memory.block import Block
+from devarray._memory.findings import locked
+from devarray._memory.heap import Heap
 from devarray._memory.heaps import heaps
 
 _FORBIDDEN = (
@@ -37,10 +46,10 @@ def capture(stream: StreamLike) -> Iterator[Stream]:
     if stream is None or ref.handle == LEGACY:
         raise ValueError("the legacy default stream cannot be captured; pass a stream of your own")
     heap, public = heaps[ref.gpu], ref.public()
-    # In this order, as the wait would invalidate a capture that the heap does not know of.
-    if is_recording(ref) or not heap.wait_unless_capturing():
+    if waits.is_capturing(ref.gpu, ref.handle):
         raise ValueError("a stream is being captured already; end that capture first")
-    with heap.watching_for_changes() as changed, contextlib.closing(Recording(ref)) as recording:
+    waits.for_device(ref.gpu)
+    with _watching(heap) as changed, contextlib.closing(Recording(ref)) as recording:
         try:
             yield public
         except BaseException as error:
@@ -50,9 +59,47 @@ def capture(stream: StreamLike) -> Iterator[Stream]:
             raise
         if status := recording.end():
             raise AssertionError(f"the captured code {_cause_of_status(status)} ({status})")
-        heap.wait_unless_capturing()
+        if not waits.is_capturing(ref.gpu):
+            waits.for_device(ref.gpu)
         _require_all_recorded(recording, changed)
         recording.replay()
+
+
+@contextlib.contextmanager
+def _watching(heap: Heap) -> Iterator[Callable[[], list[Block]]]:
+    """The value lists the exported blocks that have changed since the `with` block began."""
+    digests: dict[Block, int | None] = {}
+
+    def note(block: Block) -> None:
+        if block not in digests:
+            digests[block] = _digest(heap.gpu, block)
+
+    def changed() -> list[Block]:
+        before = [(block, digest) for block, digest in digests.copy().items() if digest is not None]
+        return [block for block, digest in before if _digest(heap.gpu, block) not in (digest, None)]
+
+    for block in heap.reachable():
+        if block.is_live:
+            note(block)
+    heap.on_export = note
+    try:
+        yield changed
+    finally:
+        heap.on_export = None
+
+
+@relaxed
+@locked
+def _digest(gpu: Gpu, block: Block) -> int | None:
+    """A number that changes with the elements; None if there are none to watch."""
+    layout = block.layout
+    is_broadcast = layout.nbytes > layout.high - layout.low  # and so may be of any size
+    if block.owner is None or block.closed or is_broadcast:
+        return None
+    host = layout.empty()
+    with gpu.scope():
+        copies.download(gpu, block.address, layout, host)
+    return zlib.crc32(opaque(host).ravel("K").view(np.uint8).data)
 
 
 def _named_cause(text: str) -> str | None:

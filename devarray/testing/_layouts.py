@@ -5,13 +5,13 @@ import math
 import numpy as np
 from cuda.core import MemoryResource
 
-from devarray._array import DeviceArray, upload_as
+from devarray._array import DeviceArray, allocate
 from devarray._cuda.devices import DeviceLike
 from devarray._cuda.streams import StreamLike, stream_for
 from devarray._layout import Layout, dense, dense_strides
 from devarray._memory import far_apart
-from devarray._memory.plan import Alignment
-from devarray._runner import LAYOUTS
+from devarray._memory.guards import Alignment, Plan
+from devarray._runner import LAYOUTS, checks
 from devarray._values import host_array
 
 _ROW_ALIGNMENT = 16  # so that only the pitch is unusual
@@ -38,7 +38,8 @@ def with_layout(
     arranged = _arranged(packed, name) if packed.nbytes else packed
     alignment = _ALIGNMENTS.get(name if packed.nbytes else "", Alignment.USUAL)
     host, ref = np.asarray(host, order=packed.order), stream_for(stream, device)
-    return upload_as(arranged, alignment, host, ref, memory_resource, bool(readonly))
+    plan = Plan(arranged, checks(), alignment)
+    return allocate(DeviceArray, plan, host, ref, memory_resource, bool(readonly))
 
 
 def _arranged(packed: Layout, name: str) -> Layout:

@@ -58,7 +58,8 @@ def _copy(d: Driver, target: Operand, source: Operand, handle: int, *, blocking:
     move = d.scheduler.unless_ruined(_move, target, source)
     if capture:
         capture.record(stream, lambda s: s.enqueue(move))
-    elif source.kind is None and target.kind not in _ON_HOST:
+    # Only a blocking copy promises to have read pageable memory when it returns.
+    elif source.kind is None and target.kind not in _ON_HOST and (blocking or not d.worst_case):
         if blocking:
             stream.finish()
         _upload(d, stream, target, source.read())

@@ -1,4 +1,4 @@
-"""Questions about a pointer."""
+"""Questions about a pointer, and the handles that are made from one."""
 
 import ctypes
 import enum
@@ -6,6 +6,7 @@ import enum
 from devarray.simulator._abi import Int, get32, get64, put32, put64
 from devarray.simulator._driver import Driver
 from devarray.simulator._memory import Kind, Pool
+from devarray.simulator._model import TEXTURE_ALIGNMENT
 from devarray.simulator._operands import access_from
 from devarray.simulator._scheduler import Context
 from devarray.simulator._status import Status, require
@@ -13,6 +14,7 @@ from devarray.simulator._status import Status, require
 # CUmemorytype
 HOST, DEVICE, UNIFIED = 1, 2, 4
 _NO_DEVICE = -2
+_LINEAR = 2  # CU_RESOURCE_TYPE_LINEAR
 
 
 class _Name(enum.IntEnum):
@@ -62,6 +64,13 @@ def _describe(d: Driver, address: int) -> dict[int, int]:
         mapping, reservation = mappings[0], d.virtual.reservation(address)
         whole, mapped = (reservation.address, reservation.size), (mapping.address, mapping.size)
         region, ipc, rdma = mapping.memory.region, False, mapping.memory.for_rdma
+    elif reserved := d.virtual.find(address):  # only MAPPED tells it from usable memory
+        whole = reserved.address, reserved.size
+        return {
+            _Name.MEMORY_TYPE: DEVICE,
+            _Name.RANGE_START_ADDR: whole[0],
+            _Name.RANGE_SIZE: whole[1],
+        }
     else:
         return {}
     owner, stack = region.owner, d.thread.contexts
@@ -109,7 +118,7 @@ def cuPointerGetAttribute(d: Driver, out: int, name: Int, address: int) -> None:
 
 def cuMemGetAddressRange(d: Driver, start: int, size: int, address: int) -> None:
     values = _describe(d, address)
-    require(values, Status.NOT_FOUND)
+    require(values.get(_Name.MAPPED), Status.NOT_FOUND)
     put64(start, values[_Name.MAPPING_BASE_ADDR])
     put64(size, values[_Name.MAPPING_SIZE])
 
@@ -117,5 +126,21 @@ def cuMemGetAddressRange(d: Driver, start: int, size: int, address: int) -> None
 def cuIpcGetMemHandle(d: Driver, out: int, address: int) -> None:
     d.context()
     values = _known(d, address)
-    require(values[_Name.IS_LEGACY_CUDA_IPC_CAPABLE])
+    require(values.get(_Name.IS_LEGACY_CUDA_IPC_CAPABLE))
     ctypes.memmove(out, values[_Name.BUFFER_ID].to_bytes(64, "little"), 64)
+
+
+class _Texture:
+    """No kernel samples it, so only its making is checked."""
+
+
+def cuTexObjectCreate(d: Driver, out: int, resource: int) -> None:
+    d.context()
+    require(get32(resource) == _LINEAR, Status.NOT_SUPPORTED)
+    address = get64(resource + 8)
+    require(_known(d, address).get(_Name.MAPPED) and address % TEXTURE_ALIGNMENT == 0)
+    put64(out, d.handle(_Texture()))
+
+
+def cuTexObjectDestroy(d: Driver, texture: int) -> None:
+    d.forget(d.lookup(texture, _Texture))
