@@ -44,14 +44,13 @@ def pytest_collect_file(file_path):
 
 def pytest_itemcollected(item):
     if item.path.name == "test_cuda_compute.py":
-        item.add_marker(pytest.mark.real_gpu)
+        item.add_marker(pytest.mark.needs_gpu(kernels=True))
 
 
 def pytest_collection_modifyitems(items):
-    if devarray.simulator.installed_devices():
-        marker, reason = "real_gpu", "needs a real GPU"
-    else:
-        marker, reason = "simulated", "runs in a child process, on the simulator"
-    for item in items:
-        if item.get_closest_marker(marker):
-            item.add_marker(pytest.mark.skip(reason=reason))
+    if not devarray.simulator.installed_devices():
+        for item in items:
+            if item.get_closest_marker("simulated"):
+                item.add_marker(
+                    pytest.mark.skip(reason="runs in a child process, on the simulator")
+                )

@@ -114,7 +114,7 @@ def _round_trip() -> None:
 def _show_report(action: Callable[[], object]) -> None:
     try:
         action()
-    except AssertionError as error:
+    except (AssertionError, devarray.MemoryCheckError) as error:
         print(indent(f"{type(error).__name__}: {error}", "  "))
     else:
         sys.exit("problem: the planted bug went unnoticed")

@@ -598,6 +598,11 @@ def came_from_empty(array: DeviceArray) -> bool:
     return array._open().from_empty
 
 
+def made_on_hold(value: object) -> bool:
+    """Whether this is one of our arrays, and its memory was allocated on a held stream."""
+    return isinstance(value, DeviceArray) and value._open().made_on_hold
+
+
 def as_device_array(value: Any, cls: type[Array] = DeviceArray) -> Array | None:  # type: ignore[assignment]
     """`value` if it is one, or its memory borrowed by either protocol; None for host data."""
     if isinstance(value, cls):

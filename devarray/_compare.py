@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from devarray._patterns import is_float, is_poison, poison
+from devarray._patterns import is_float, is_guard, is_poison, poison
 
 Match = Callable[[np.ndarray, np.ndarray], np.ndarray]
 # For each of the two arrays, whether its memory came from `empty`.
 FromEmpty = tuple[bool, bool]
 SHOWN = 5
+MADE_ON_HOLD = "the array was made on a held stream, so the work may have run on another stream"
 _PIECE = 1 << 17  # bytes: the temporaries of the quick test then stay in the processor's cache
 _NATIVE_FLOATS = frozenset(map(np.dtype, "fd"))
 # NumPy keeps its error state in a context variable. A copy of this costs 0.6 µs less than errstate.
@@ -117,7 +118,7 @@ def poison_report(
             found = differences(first, second, match, from_empty)
         except (IndexError, TypeError, ValueError):  # they do not compare element by element
             return ""
-    return "\n".join(describe_poison(found))
+    return "\n".join(describe_poison(found) + describe_guards(first, second, found))
 
 
 def fields(
@@ -172,6 +173,21 @@ def holds_poison(array: np.ndarray) -> np.ndarray:
 def describe_poison(found: Differences) -> list[str]:
     sides = ("", found.unwritten), ("in the reference, ", found.unwritten_reference)
     return [side + describe_unwritten(mask) for side, mask in sides if mask.any()]
+
+
+def describe_guards(actual: np.ndarray, expected: np.ndarray, found: Differences) -> list[str]:
+    """Which of the first wrong values came from outside an array, if that shows."""
+    wrong = first_few(np.asarray(found.wrong & ~found.unwritten))
+    if guards := [index for index in wrong if is_guard(actual.flat[index : index + 1])]:
+        where = ", ".join(position(index, actual.shape) for index in guards)
+        verb = "was" if actual.itemsize > 1 else "may have been"  # a byte could be chance
+        return [f"{where}: a guard's value, so it {verb} read from outside an array"]
+    # A GPU's arithmetic gives the same NaN for every NaN that goes in.
+    if any(
+        _has_nan(actual.flat[i : i + 1]) and not _has_nan(expected.flat[i : i + 1]) for i in wrong
+    ):
+        return ["a NaN may come from a read outside an array, or of memory that nothing wrote"]
+    return []
 
 
 def describe_unwritten(unwritten: np.ndarray) -> str:

@@ -1,5 +1,7 @@
 """The exceptions. They live apart so that catching one imports nothing heavy."""
 
+from _pytest.outcomes import Failed  # `pytest.fail.Exception`, without importing all of pytest
+
 
 class NoDeviceError(RuntimeError):
     """The machine has no CUDA driver, or the driver sees no GPU."""
@@ -13,10 +15,21 @@ class OutOfMemoryError(MemoryError):
     __module__ = "devarray"
 
 
-class MemoryCheckError(AssertionError):
-    """Something wrote to memory that it had no right to write to."""
+class MemoryCheckError(Failed):
+    """Something wrote to memory that it had no right to write to.
+
+    It is no `Exception`, so that only code which names it can catch it. Hypothesis shrinks it
+    because it is pytest's own kind of failure.
+    """
 
     __module__ = "devarray"
+
+
+class MemoryCheckErrorInPool(MemoryCheckError, Exception):
+    """The same in a multiprocessing pool, which hangs if its worker raises no `Exception`."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return MemoryCheckError, (self.msg,)
 
 
 class LayoutError(ValueError):

@@ -16,9 +16,16 @@ from devarray._array import (
     allocate,
     as_device_array,
     came_from_empty,
+    made_on_hold,
     shares_padding,
 )
-from devarray._compare import describe_unwritten, holds_poison, plainly_equal, poison_report
+from devarray._compare import (
+    MADE_ON_HOLD,
+    describe_unwritten,
+    holds_poison,
+    plainly_equal,
+    poison_report,
+)
 from devarray._cuda import copies, streams
 from devarray._cuda.devices import Gpu, current_ordinal, gpu_for
 from devarray._cuda.driver import ok, require_devices
@@ -33,13 +40,46 @@ from devarray._memory.placements import PLAIN_MEMORY
 from devarray._memory.waits import release_holds
 
 __all__ = [
-    "LARGEST_RANGE", "PLAIN_MEMORY", "Allocation", "CudaError", "Shape", "StreamLike", "activate",
-    "address_of", "allocation_of", "as_device_array", "came_from_empty", "current_ordinal",
-    "describe_unwritten", "gather", "has_shared_padding", "holds_poison", "in_context",
-    "live_sizes", "new_array", "new_event", "new_stream", "ok", "ordinal_of", "parse_shape",
-    "plainly_equal", "poison_report", "relayout", "release_holds", "release_memory",
-    "require_devices", "scatter", "skeleton", "stream_for", "stream_handle", "view", "wait",
-    "wrap_pointer", "write",
+    "LARGEST_RANGE",
+    "MADE_ON_HOLD",
+    "PLAIN_MEMORY",
+    "Allocation",
+    "CudaError",
+    "Shape",
+    "StreamLike",
+    "activate",
+    "address_of",
+    "allocation_of",
+    "as_device_array",
+    "came_from_empty",
+    "current_ordinal",
+    "describe_unwritten",
+    "gather",
+    "has_shared_padding",
+    "holds_poison",
+    "in_context",
+    "live_sizes",
+    "made_on_hold",
+    "new_array",
+    "new_event",
+    "new_stream",
+    "ok",
+    "ordinal_of",
+    "parse_shape",
+    "plainly_equal",
+    "poison_report",
+    "relayout",
+    "release_holds",
+    "release_memory",
+    "require_devices",
+    "scatter",
+    "skeleton",
+    "stream_for",
+    "stream_handle",
+    "view",
+    "wait",
+    "wrap_pointer",
+    "write",
 ]  # fmt: skip
 
 

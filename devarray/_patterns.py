@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from devarray._layout import words
+from devarray._layout import opaque, words
 
 WIDEST_GUARD = 64 << 10
 
@@ -114,3 +114,23 @@ def guard_pattern(dtype: np.dtype) -> tuple[bytes, range]:
     _each_number(rows, dtype, _mark_guard)
     room = (WIDEST_GUARD + 1024) // rows.size + 1  # in periods, with some for alignment
     return rows.tobytes() * (2 * room + 1), range(room * rows.size, (room + 1) * rows.size, size)
+
+
+def is_guard(element: np.ndarray) -> bool:
+    """Whether an array of one element holds a guard's value, or the quiet NaN that it gives."""
+    dtype = element.dtype
+    if dtype.hasobject or dtype.kind in "bT" or not dtype.itemsize:
+        return False
+    pattern, cuts = guard_pattern(dtype)
+    if cuts.step != dtype.itemsize:  # strings are cut from other elements
+        return dtype.itemsize > 1 and element.tobytes() in pattern
+    guards = np.frombuffer(pattern[cuts.start : cuts.stop], np.uint8).reshape(-1, dtype.itemsize)
+    quiet = guards.copy()
+    _each_number(quiet, dtype, _mark_quiet)
+    value = np.frombuffer(opaque(element).tobytes(), np.uint8)
+    return bool((np.concatenate([guards, quiet]) == value).all(1).any())
+
+
+def _mark_quiet(rows: np.ndarray, dtype: np.dtype) -> None:
+    if is_float(dtype) and dtype.itemsize > 1 and dtype.kind != "c":
+        rows |= _bits(np.nan, dtype)

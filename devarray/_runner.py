@@ -8,12 +8,14 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from devarray import _settings
+from devarray import _faults, _settings
 from devarray._cuda.system import driver_is_installed as driver_is_installed
 from devarray._cuda.system import quote_command as quote_command
 from devarray._errors import CudaError as CudaError
 from devarray._errors import HoldTimeoutWarning as HoldTimeoutWarning
 from devarray._errors import MemoryCheckError
+from devarray._faults import FATAL as FATAL
+from devarray._faults import describe_fatal as describe_fatal
 from devarray._settings import parse_checks as parse_checks
 
 if TYPE_CHECKING:
@@ -105,10 +107,17 @@ def has_open_capture() -> bool:
         return False
 
 
-def exposed() -> list[str]:
+def describe_exports() -> str:
     """Each array whose pointer the current test took, and its origin. Makes no CUDA call."""
     blocks = [block for heap in _heaps() for block in list(heap.exports)]
-    return [f"{block.layout}, {block.describe_origin()}" for block in blocks]
+    return _faults.list_arrays([f"{block.layout}, {block.describe_origin()}" for block in blocks])
+
+
+def explain_refusal(error: BaseException) -> str | None:
+    """What a failure may mean if checks are strict, and the arrays that it may concern."""
+    if checks().startswith(_settings.STRICT) and _faults.may_be_refusal(error):
+        return f"{_faults.REFUSED_UNDER_STRICT}\n{describe_exports()}"
+    return None
 
 
 def survivors(test: str) -> dict[int, str]:

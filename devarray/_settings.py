@@ -19,7 +19,7 @@ class Policy(NamedTuple):
 
 def parse_checks(text: str, source: str) -> str:
     """The level that `text` names, in any letter case. `source` is for the error."""
-    level = text.strip().lower()
+    level = str(text).strip().lower()
     if level not in CHECK_LEVELS:
         raise ValueError(f"{source} is {text!r}; set it to one of {', '.join(CHECK_LEVELS)}")
     return level

@@ -305,6 +305,7 @@ def test_a_report_says_where_and_by_how_much(check, order):
         check(upload(actual), expected)
     assert str(caught.value).partition(": ")[2].splitlines()[:6] == [
         "200 of 60000 elements differ (0.333%)",
+        "  a NaN may come from a read outside an array, or of memory that nothing wrote",
         "  all within [2:3, 150:200, 5:9] of shape (3, 200, 100)",
         "  largest absolute error 3 at [2, 160, 6]: 11.0, expected 8.0",
         "  largest relative error 2 at [2, 199, 7]: 1.5, expected 0.5",

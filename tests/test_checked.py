@@ -120,6 +120,6 @@ def test_a_unittest_case_fails_by_itself():
         unittest.main()
     """
     result = run_child("-c", with_imports(source))
-    failures = [line.split()[2] for line in result.stderr.splitlines() if line[:5] == "FAIL:"]
+    failures = [line.split()[2] for line in result.stderr.splitlines() if line[:6] == "ERROR:"]
     names = ["Heir.test_innocent", "Method.test_guilty", "Whole.test_guilty", "Whole.test_skips"]
     assert failures == [f"(__main__.{name})" for name in names]

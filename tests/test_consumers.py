@@ -12,6 +12,7 @@ import devarray
 from devarray import DeviceArray
 from devarray.testing import assert_array_equal
 
+KERNELS = pytest.mark.needs_gpu(kernels=True)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 HOST = sample((4, 6), "f4")
@@ -26,8 +27,6 @@ VIEWS = {
 
 
 def library(name):
-    if devarray.simulator.installed_devices():
-        pytest.skip("needs a real GPU")
     if name == "numba.cuda" and not hasattr(np, "row_stack"):
         np.row_stack = np.vstack  # numba-cuda refers to it on import
     module = pytest.importorskip(name)
@@ -68,6 +67,7 @@ CONSUMERS = {
     ("name", "view"),
     [(name, view) for name, row in CONSUMERS.items() for view in VIEWS if view not in row[3]],
 )
+@KERNELS
 def test_a_consumer_outlives_our_array(name, view, cuda_any_stream):
     module, take, download, _ = CONSUMERS[name]
     theirs = take(
@@ -80,6 +80,7 @@ def test_a_consumer_outlives_our_array(name, view, cuda_any_stream):
 
 
 @pytest.mark.parametrize("name", [name for name in CONSUMERS if name != "torch-interface"])
+@KERNELS
 def test_a_consumer_waits_for_our_stream(name, cuda_stream):
     module, take, download, _ = CONSUMERS[name]
     module, source = library(module), DeviceArray.from_numpy(HOST)
@@ -90,6 +91,7 @@ def test_a_consumer_waits_for_our_stream(name, cuda_stream):
 
 
 @pytest.mark.parametrize("name", CONSUMERS)
+@KERNELS
 def test_exit_with_consumers_alive(name):
     library(CONSUMERS[name][0])
     script = f"""
@@ -113,6 +115,7 @@ PRODUCERS = {
 
 @pytest.mark.parametrize("host", [HOST, HOST[:0]], ids=["whole", "empty"])
 @pytest.mark.parametrize("name", PRODUCERS)
+@KERNELS
 def test_taking_arrays_back(name, host, cuda_any_stream):
     theirs = PRODUCERS[name](library(name), host)
     assert_array_equal(theirs, host)
@@ -125,6 +128,7 @@ def test_taking_arrays_back(name, host, cuda_any_stream):
         same(array[::-1].to_numpy(stream=cuda_any_stream), host[::-1])
 
 
+@KERNELS
 def test_torch_side_streams_and_views(cuda_stream):
     torch = library("torch")
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -135,6 +139,7 @@ def test_torch_side_streams_and_views(cuda_stream):
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+@KERNELS
 def test_torch_narrow_floats(name):
     torch, host = library("torch"), np.array([1, 2, 4], getattr(ml_dtypes, name))
     tensor = torch.from_dlpack(DeviceArray.from_numpy(host))
@@ -143,17 +148,20 @@ def test_torch_narrow_floats(name):
     assert_array_equal(tensor, host)
 
 
+@KERNELS
 def test_torch_refuses_a_readonly_interface():
     with pytest.raises(TypeError):
         library("torch").as_tensor(DeviceArray.from_numpy(HOST, readonly=True), device="cuda")
 
 
+@KERNELS
 def test_cupy_reads_a_record_with_trailing_padding():
     host = sample(5, np.dtype([("x", "f8"), ("n", "i4")], align=True))
     theirs = library("cupy").asarray(DeviceArray.from_numpy(host))
     same(DeviceArray.from_cuda_array_interface(theirs["n"]).to_numpy(), host["n"])
 
 
+@KERNELS
 def test_a_cupy_stream(cuda_device):
     stream = library("cupy").cuda.Stream(non_blocking=True)
     array = DeviceArray.from_numpy(HOST, stream=stream)
@@ -163,6 +171,7 @@ def test_a_cupy_stream(cuda_device):
 
 @pytest.mark.filterwarnings("ignore:.*Grid size")
 @pytest.mark.parametrize("view", ["whole", "transposed", "gaps", "empty"])
+@KERNELS
 def test_numba_kernel_arguments(view, cuda_any_stream):
     cuda = library("numba.cuda")
 
@@ -178,6 +187,7 @@ def test_numba_kernel_arguments(view, cuda_any_stream):
     assert_array_equal(array, expected)
 
 
+@KERNELS
 def test_triton(cuda_any_stream):
     library("torch"), library("triton")
     from triton_kernel import twice
@@ -203,6 +213,7 @@ def test_strided_memory_view(protocol, view, cuda_any_stream):
 
 
 @pytest.mark.parametrize("rows", [np.s_[:], np.s_[3:], np.s_[:0]], ids=str)
+@KERNELS
 def test_cuda_compute_reduces_records(rows, cuda_any_stream):
     compute = library("cuda.compute")
     pair = compute.gpu_struct({"count": np.int32, "weight": np.float64})

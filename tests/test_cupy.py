@@ -15,7 +15,9 @@ from support import Interface, ok, run_python, same, sample
 HOST = sample((3, 4), "f4") + 1
 
 
-@pytest.fixture(params=["devarray.cupy", pytest.param("cupy", marks=pytest.mark.real_gpu)])
+@pytest.fixture(
+    params=["devarray.cupy", pytest.param("cupy", marks=pytest.mark.needs_gpu(kernels=True))]
+)
 def cp(request):
     return pytest.importorskip(request.param)
 

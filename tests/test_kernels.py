@@ -53,7 +53,7 @@ def ordinary_test(run, kernel, stream, launch_stream=None):
 def test_an_ordinary_test_catches_the_bug(run, kernel, report, cuda_stream):
     for _ in range(3):
         ordinary_test(run, "correct", cuda_stream)
-        with pytest.raises(AssertionError, match=report):
+        with pytest.raises((AssertionError, MemoryCheckError), match=report):
             ordinary_test(run, kernel, cuda_stream)
 
 
@@ -294,7 +294,7 @@ def test_a_checked_resource_catches_the_bug_in_scratch(run, kernel, report, cuda
     resource = devarray.CheckedMemoryResource()
     for _ in range(3):
         library_test(run, "correct", cuda_stream, resource)
-        with pytest.raises(AssertionError, match=report):
+        with pytest.raises((AssertionError, MemoryCheckError), match=report):
             library_test(run, kernel, cuda_stream, resource)
 
 
@@ -327,7 +327,7 @@ def test_the_allocator_option_places_scratch_strictly(run_pytest):
     result.stdout.fnmatch_lines(["*ILLEGAL_ADDRESS: a kernel*"])
 
 
-@pytest.mark.real_gpu
+@pytest.mark.needs_gpu(kernels=True)
 def test_the_allocator_option_checks_real_cupy(run_pytest):
     pytest.importorskip("cupy")
     source = """

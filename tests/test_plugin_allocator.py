@@ -110,7 +110,7 @@ def test_cupy_allocates_checked_memory(run_pytest, fake_cupy):
     assert_only_the_overrun_fails(result, 2)
 
 
-@pytest.mark.real_gpu
+@pytest.mark.needs_gpu(kernels=True)
 def test_the_real_cupy_allocates_checked_memory(run_pytest):
     pytest.importorskip("cupy")
     source = """

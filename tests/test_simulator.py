@@ -15,7 +15,7 @@ simulated = pytest.mark.simulated
 Status = cu.CUresult
 
 
-@pytest.mark.real_gpu
+@pytest.mark.needs_gpu(kernels=True)
 def test_the_simulated_tests_pass_on_a_machine_with_a_gpu(monkeypatch):
     monkeypatch.setenv("DEVARRAY_SIMULATE", "2")
     command = [sys.executable, "-m", "pytest", "-q", "-m", "simulated", HERE]

@@ -2,13 +2,15 @@
 
 import functools
 import gc
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, cast
 
 from devarray import _settings
 from devarray._cuda.driver import Function
-from devarray._errors import MemoryCheckError
+from devarray._errors import MemoryCheckError, MemoryCheckErrorInPool
 from devarray._memory.block import Block
 
 _MOST_SHOWN = 10
@@ -42,7 +44,11 @@ def locked(function: Function) -> Function:
 def _error() -> MemoryCheckError:
     reports = list(unreported.values())
     more = [f"... and {len(reports) - _MOST_SHOWN} more"] if len(reports) > _MOST_SHOWN else []
-    return MemoryCheckError("\n".join(reports[:_MOST_SHOWN] + more))
+    callers = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    kind = MemoryCheckErrorInPool if "multiprocessing.pool" in callers else MemoryCheckError
+    return kind("\n".join(reports[:_MOST_SHOWN] + more))
 
 
 @locked

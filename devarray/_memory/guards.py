@@ -82,6 +82,8 @@ class Plan:
 
     def _guard_size(self) -> int:
         """A whole step along the outermost axis, so that a store to row -1 lands in the guard."""
+        if self.layout.low:  # code that ignores negative strides runs a whole array too far
+            return round_up(min(self.layout.nbytes, WIDEST_GUARD), GUARD)
         if len(self.layout.shape) < 2 or self.alignment is Alignment.FAR_APART:
             return GUARD
         return round_up(min(max(map(abs, self.layout.strides)), WIDEST_GUARD), GUARD)

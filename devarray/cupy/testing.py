@@ -28,6 +28,8 @@ def _lenient(assertion: Callable, tolerances: Callable | None = None) -> Callabl
         try:
             result = assertion(first, second, *rest, **kwargs)
         except AssertionError as error:
+            if _extend.made_on_hold(actual):
+                error.args = (f"{error}\n{_extend.MADE_ON_HOLD}",)
             if report := _extend.poison_report(first, second, from_empty, failed=True):
                 raise AssertionError(f"{report}{error}") from None
             raise

@@ -4,7 +4,16 @@ import importlib
 
 import pytest
 
-_PARTS = ("_options", "_gpu", "_fixtures", "_summary", "_xdist", "_spread", "_after_test")
+_PARTS = (
+    "_options",
+    "_gpu",
+    "_choices",
+    "_fixtures",
+    "_summary",
+    "_xdist",
+    "_spread",
+    "_after_test",
+)
 
 
 def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:

@@ -32,8 +32,9 @@ class AfterTest:
     def __init__(self, config: pytest.Config) -> None:
         self.run = config.stash[RUN]
         self.unread = Unread()
-        self.problem: Exception | None = None  # found after a phase, and not yet in a report
+        self.problem: BaseException | None = None  # found after a phase, and not yet in a report
         self.ruined_now = False  # and that problem is the ruin of the context
+        self.hint: str | None = None  # what the phase's own exception may mean
         self.instance: object = None  # the test's `self`
         self.raised = False  # in any of the test's phases
         self.fallbacks = _runner.strict_fallbacks()
@@ -124,12 +125,14 @@ class AfterTest:
         last: bool = False,
         everything: bool = False,
     ) -> None:
+        # First, as the check forgets which pointers the test took.
+        self.hint = _runner.explain_refusal(outcome) if outcome else None
         problem = None if self.run.ruined_by else self._collect(item, outcome, last, everything)
         self.problem = _joined(problem, self.unread.take(last=False))
 
     def _collect(
         self, item: pytest.Item, outcome: BaseException | None, last: bool, everything: bool
-    ) -> Exception | None:
+    ) -> BaseException | None:
         if not _runner.is_watching():
             fatal = _faults.in_current_context() if self.suite_uses_devarray else None
             return self._ruin(item, fatal) if fatal else None
@@ -165,10 +168,12 @@ class AfterTest:
         if shown is not None:
             self.raised = True
             self.unread.forget(shown)
+            if self.hint and report.failed and not self.run.ruined_by:
+                _add_failure(report, self.hint)
             if self.unread.under_unittest and not self.run.ruined_by:  # the phase did not raise
                 _end_captures(shown)
         if report.skipped:  # in an `except` or `finally` clause, perhaps
-            hidden = [str(error) for error in chain(shown) if type(error) is MemoryCheckError]
+            hidden = [str(error) for error in chain(shown) if isinstance(error, MemoryCheckError)]
             problem = _joined(problem, hidden)
         if call.when == "teardown":
             problem = _joined(problem, self.unread.take(last=True))
@@ -224,11 +229,11 @@ def _end_captures(outcome: BaseException) -> None:
         _runner.end_captures(*streams, *(each.stream for each in builders if not each.is_closed))
 
 
-def _text(problem: Exception) -> str:
+def _text(problem: BaseException) -> str:
     return "\n".join([f"{type(problem).__name__}: {problem}", *getattr(problem, "__notes__", ())])
 
 
-def _joined(problem: Exception | None, findings: list[str]) -> Exception | None:
+def _joined(problem: BaseException | None, findings: list[str]) -> BaseException | None:
     if not findings:
         return problem
     return MemoryCheckError("\n".join([*findings, _text(problem)] if problem else findings))

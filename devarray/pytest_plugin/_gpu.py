@@ -7,18 +7,19 @@ import pytest
 import devarray
 from devarray import NoDeviceError, _runner
 from devarray.pytest_plugin._faults import aftermath
-from devarray.pytest_plugin._run import RUN, Run
+from devarray.pytest_plugin._run import RUN, Run, simulated_devices
 
 NO_GPU = "devarray: no GPU"
 UNSUITABLE = "devarray: the test needs"
-_SIGNATURE = "needs_gpu(min_cc=None, devices=1, memory=None)"
+NO_KERNELS = "devarray: the simulator runs no kernels"
+_SIGNATURE = "needs_gpu(min_cc=None, devices=1, memory=None, kernels=False)"
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         f"{_SIGNATURE}: skip without a GPU, or without that compute capability, "
-        "number of devices or bytes of device memory",
+        "number of devices or bytes of device memory; with kernels=True, on the simulator too",
     )
 
 
@@ -48,7 +49,9 @@ def require_gpu(run: Run) -> int:
     raise Unmet(reason)
 
 
-def _needs(min_cc: Any = None, devices: int = 1, memory: int | None = None) -> tuple:
+def _needs(
+    min_cc: Any = None, devices: int = 1, memory: int | None = None, kernels: bool = False
+) -> tuple:
     if isinstance(min_cc, int):  # 80 means 8.0, as in sm_80
         min_cc = divmod(min_cc, 10) if min_cc >= 30 else (min_cc, 0)
     elif isinstance(min_cc, str | float):
@@ -56,7 +59,9 @@ def _needs(min_cc: Any = None, devices: int = 1, memory: int | None = None) -> t
     major, minor = map(int, min_cc or (0, 0))
     if devices < 1 or (memory or 0) < 0:
         raise ValueError("devices must be positive and memory not negative")
-    return (major, minor), devices, memory or 0
+    if not isinstance(kernels, bool):
+        raise ValueError("kernels must be True or False")
+    return (major, minor), devices, memory or 0, kernels
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -73,9 +78,11 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 def _check_mark(mark: pytest.Mark, run: Run) -> None:
     try:
-        min_cc, devices, memory = _needs(*mark.args, **mark.kwargs)
+        min_cc, devices, memory, kernels = _needs(*mark.args, **mark.kwargs)
     except (TypeError, ValueError) as error:
         pytest.fail(f"bad arguments for {_SIGNATURE}: {error}", pytrace=False)
+    if kernels and simulated_devices():
+        raise Unmet(NO_KERNELS)
     count = require_gpu(run)
     from cuda.bindings import driver as cu
 

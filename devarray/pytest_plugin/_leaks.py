@@ -1,4 +1,4 @@
-"""--devarray-leaks: fail a test whose arrays outlive it.
+"""The leak check: fail a test whose arrays outlive it.
 
 What has leaked shows only once the fixtures are gone, when the test has already been reported as
 passed. So the reports of a test that still has arrays are held back until then.
@@ -7,6 +7,7 @@ passed. So the reports of a test that still has arrays are held back until then.
 import builtins
 import gc
 import types
+from collections.abc import Callable
 
 import pytest
 
@@ -25,8 +26,8 @@ class _HeldBack(Exception):
 
 
 class LeakCheck:
-    def __init__(self, config: pytest.Config) -> None:
-        self.run = config.stash[RUN]
+    def __init__(self, config: pytest.Config, applies: Callable[[pytest.Item], bool]) -> None:
+        self.run, self.applies = config.stash[RUN], applies
         self.wider_fixtures: dict[pytest.FixtureDef, object] = {}
         self.item: pytest.Item | None = None  # while reports may be held back
         self.instance: object = None
@@ -45,7 +46,8 @@ class LeakCheck:
         self.wider_fixtures.pop(fixturedef, None)
 
     def pytest_runtest_call(self, item: pytest.Item) -> None:
-        self.item, self.instance, self.passing = item, getattr(item, "instance", None), True
+        if self.applies(item):
+            self.item, self.instance, self.passing = item, getattr(item, "instance", None), True
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_logreport")
     def pytest_1_hold_back(self, report: pytest.TestReport) -> Wrapper:

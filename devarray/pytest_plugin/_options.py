@@ -55,10 +55,6 @@ def pytest_configure(config: pytest.Config) -> None:
             "--devarray-require-gpu asks for a real GPU, but the simulator is on; "
             "remove --devarray-simulate and unset DEVARRAY_SIMULATE"
         )
-    if run.leaks:
-        from devarray.pytest_plugin._leaks import LeakCheck
-
-        config.pluginmanager.register(LeakCheck(config))
 
 
 def _start(config: pytest.Config, options: argparse.Namespace) -> None:

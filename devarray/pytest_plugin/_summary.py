@@ -5,8 +5,15 @@ from typing import Any
 
 import pytest
 
-from devarray.pytest_plugin._gpu import NO_GPU, UNSUITABLE
+from devarray.pytest_plugin._gpu import NO_GPU, NO_KERNELS, UNSUITABLE
 from devarray.pytest_plugin._run import simulated_devices
+
+# Words in the reason for a skip, and what the summary says of those that have them.
+_SKIPS = {
+    NO_GPU: "there is no GPU",
+    UNSUITABLE: "the GPU is unsuitable",
+    NO_KERNELS: "the simulator runs no kernels",
+}
 
 
 def mark(report: pytest.TestReport, problem: str, *, ruined: bool) -> None:
@@ -24,7 +31,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
 
     stats = terminalreporter.stats
     reasons = [str(report.longrepr) for report in stats.get("skipped", ())]
-    for prefix, cause in ((NO_GPU, "there is no GPU"), (UNSUITABLE, "the GPU is unsuitable")):
+    for prefix, cause in _SKIPS.items():
         if count := sum(prefix in reason for reason in reasons):
             say(f"{count} test(s) skipped because {cause}")
     fallbacks = 0

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from devarray import _compare, _values
-from devarray._array import as_device_array, came_from_empty
+from devarray._array import as_device_array, came_from_empty, made_on_hold
 from devarray._cuda.streams import StreamLike
 from devarray.testing import _literals, _mismatch
 from devarray.testing._numbers import is_number
@@ -92,8 +92,9 @@ def _problem(
 ) -> str:
     """How the two differ, or "". `match` applies the `given` tolerance, or the default ones."""
     __tracebackhide__ = True
-    actual, actual_from_empty = _to_host(actual, stream)
-    expected, expected_from_empty = _to_host(expected, stream)
+    given_actual = actual
+    actual, actual_from_empty = to_host(actual, stream)
+    expected, expected_from_empty = to_host(expected, stream)
     from_empty = actual_from_empty, expected_from_empty
     typed = isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)
     if not typed:
@@ -109,10 +110,13 @@ def _problem(
         return ""
     with np.errstate(all="ignore"):
         found = _compare.differences(actual, expected, match, from_empty)
-        return _mismatch.describe(actual, expected, found) if np.count_nonzero(found.wrong) else ""
+        if not np.count_nonzero(found.wrong):
+            return ""
+        problem = _mismatch.describe(actual, expected, found)
+    return f"{problem}\n  {_compare.MADE_ON_HOLD}" if made_on_hold(given_actual) else problem
 
 
-def _to_host(value: Any, stream: StreamLike | None) -> tuple[Any, bool]:
+def to_host(value: Any, stream: StreamLike | None) -> tuple[Any, bool]:
     """An ndarray, or the scalar or list as it is; and whether its memory came from `empty`."""
     __tracebackhide__ = True
     if isinstance(value, np.ndarray):

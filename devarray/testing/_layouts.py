@@ -34,12 +34,19 @@ def with_layout(
     host, name = host_array(array, "with_layout"), str(layout).lower()
     if name not in LAYOUTS:
         raise ValueError(f"layout is {layout!r}; pass one of {', '.join(LAYOUTS)}")
-    packed = dense(host.shape, host.dtype, "F" if name == "f-order" else "C")
-    arranged = _arranged(packed, name) if packed.nbytes else packed
-    alignment = _ALIGNMENTS.get(name if packed.nbytes else "", Alignment.USUAL)
-    host, ref = np.asarray(host, order=packed.order), stream_for(stream, device)
-    plan = Plan(arranged, checks(), alignment)
-    return allocate(DeviceArray, plan, host, ref, memory_resource, bool(readonly))
+    plan = plan_of(host, name)
+    host = np.asarray(host, order="F" if name == "f-order" else "C")
+    return allocate(
+        DeviceArray, plan, host, stream_for(stream, device), memory_resource, bool(readonly)
+    )
+
+
+def plan_of(like: np.ndarray, name: str) -> Plan:
+    """For a new array of this shape and dtype, in one of `LAYOUTS`."""
+    packed = dense(like.shape, like.dtype, "F" if name == "f-order" else "C")
+    if not packed.nbytes:
+        return Plan(packed, checks())
+    return Plan(_arranged(packed, name), checks(), _ALIGNMENTS.get(name, Alignment.USUAL))
 
 
 def _arranged(packed: Layout, name: str) -> Layout:

@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from devarray._compare import Differences, describe_poison, fields, first_few, position
+from devarray._compare import (
+    Differences,
+    describe_guards,
+    describe_poison,
+    fields,
+    first_few,
+    position,
+)
 from devarray.testing._numbers import chunks, exact, is_finite, is_number, subtract
 
 
@@ -15,7 +22,7 @@ def describe(actual: np.ndarray, expected: np.ndarray, found: Differences) -> st
     wrong = np.asarray(found.wrong)
     count = np.count_nonzero(wrong)
     lines = [f"{count} of {wrong.size} elements differ ({100 * count / wrong.size:.3g}%)"]
-    lines += describe_poison(found)
+    lines += describe_poison(found) + describe_guards(actual, expected, found)
     if wrong.ndim:
         lines.append(f"all within [{', '.join(_ranges(wrong))}] of shape {wrong.shape}")
     written = np.asarray(wrong & ~found.unwritten & ~found.unwritten_reference)

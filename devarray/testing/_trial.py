@@ -1,0 +1,168 @@
+"""One call of an operation, and all that can go wrong with it."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from cuda.core import Stream
+
+from devarray import _faults, _runner
+from devarray._array import DeviceArray, allocate
+from devarray._cuda.devices import current_context
+from devarray._cuda.streams import stream_for
+from devarray._errors import CudaError, MemoryCheckError
+from devarray._layout import order_of
+from devarray._memory import findings, heap, waits
+from devarray._memory.holds import Hold
+from devarray.testing._assertions import to_host
+from devarray.testing._capture import capture
+from devarray.testing._layouts import plan_of
+
+_SHORTEST_HOLD = 1.0  # seconds
+
+
+@dataclass
+class Sample:
+    """The host's side of a call at one size."""
+
+    size: int
+    inputs: tuple[Any, ...]
+    expected: tuple[np.ndarray, ...]
+
+
+@dataclass
+class Outcome:
+    """It holds only text, so that it keeps no array alive."""
+
+    problems: list[str] = field(default_factory=list)  # none if the call passed
+    raised: type[BaseException] | None = None  # by the operation, if that is the only problem
+    ruined: bool = False
+    seconds: float = 0
+
+
+@dataclass
+class Operation:
+    """The caller's operation, and how to call and judge it."""
+
+    function: Callable[..., Any]
+    compare: Callable[[np.ndarray, np.ndarray], Any]
+    returns: bool
+
+    def arrays_of(self, sample: Sample) -> dict[int, np.ndarray]:
+        """The arguments that become device arrays, by position from 1."""
+        arguments = sample.inputs if self.returns else (*sample.inputs, *sample.expected)
+        return {n: value for n, value in enumerate(arguments, 1) if isinstance(value, np.ndarray)}
+
+    def attempt(
+        self,
+        sample: Sample,
+        stream: Stream,
+        variation: str = "",
+        arranged: Sequence[int] = (),
+        warm_up: float = 0,
+    ) -> Outcome:
+        """Make one call, with the arguments in `arranged` in the layout that `variation` names.
+
+        Raises LayoutError if that layout cannot serve them.
+        """
+        outcome, context = Outcome(), current_context()
+        try:
+            with _holding(stream, variation, warm_up) as hold:
+                arguments = self._upload(sample, stream, variation, arranged)
+                results = self._call(arguments, stream, variation, outcome)
+                if hold and not hold.in_force:
+                    outcome.problems.append(
+                        "the operation did not return while its stream was held"
+                    )
+            cu.cuCtxSetCurrent(context)
+            if damage := _damage(arguments):
+                outcome.problems, outcome.raised = outcome.problems + damage, None
+            if results is not None:
+                results = results if self.returns else tuple(arguments[len(sample.inputs) :])
+                outcome.problems += self._mismatches(results, sample)
+        except CudaError as error:
+            fatal = _runner.fatal_error()
+            outcome.problems = [_faults.describe_fatal(fatal) if fatal else str(error)]
+            outcome.raised, outcome.ruined = None, bool(fatal)
+        finally:
+            cu.cuCtxSetCurrent(context)  # the operation may have switched devices
+        return outcome
+
+    def _upload(
+        self, sample: Sample, stream: Stream, variation: str, arranged: Sequence[int]
+    ) -> list[Any]:
+        arguments = [*sample.inputs, *(() if self.returns else sample.expected)]
+        first_output = len(sample.inputs) + 1
+        for number, host in self.arrays_of(sample).items():
+            plain = "f-order" if order_of(host) == "F" else "c-order"
+            plan = plan_of(host, variation if number in arranged else plain)
+            values = host if number < first_output else None
+            is_shared = variation == "in-place" and number == 1
+            array = allocate(DeviceArray, plan, values, stream_for(stream), None, not is_shared)
+            _runner.allow_writes(array)  # torch, JAX and numba refuse read-only arrays
+            arguments[number - 1] = array
+        if variation == "in-place":
+            arguments[first_output - 1] = arguments[0]
+        return arguments
+
+    def _call(
+        self, arguments: list[Any], stream: Stream, variation: str, outcome: Outcome
+    ) -> tuple[Any, ...] | None:
+        """What the operation returned, as a tuple; None if it raised."""
+        start = time.monotonic()
+        try:
+            with capture(stream) if variation == "capture" else contextlib.nullcontext():
+                result = self.function(*arguments, stream)
+        except (Exception, MemoryCheckError) as error:
+            outcome.problems.append(f"{type(error).__name__}: {error}")
+            outcome.raised = type(error)
+            return None
+        outcome.seconds = time.monotonic() - start
+        return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+    def _mismatches(self, results: tuple[Any, ...], sample: Sample) -> list[str]:
+        if len(results) != len(sample.expected) or any(result is None for result in results):
+            count = sum(result is not None for result in results)
+            return [
+                f"the operation returned {count} arrays, and the reference {len(sample.expected)}"
+            ]
+        problems = []
+        for number, (result, expected) in enumerate(zip(results, sample.expected, strict=True), 1):
+            name = f"result {number}" if self.returns else f"argument {len(sample.inputs) + number}"
+            actual = np.asarray(to_host(result, None)[0])
+            try:
+                verdict = self.compare(actual, expected.copy())
+                if verdict is not None and not np.all(verdict):
+                    problems.append(f"{name}: compare returned False")
+            except AssertionError as error:
+                problems.append(f"{name}: {str(error).strip() or 'compare raised AssertionError'}")
+        return problems
+
+
+@contextlib.contextmanager
+def _holding(stream: Stream, variation: str, warm_up: float) -> Iterator[Hold | None]:
+    if variation != "hold":
+        yield None
+        return
+    try:
+        yield Hold(stream_for(stream), _SHORTEST_HOLD + 2 * warm_up)
+    finally:
+        waits.release_holds(warn=False)
+
+
+def _damage(arguments: list[Any]) -> list[str]:
+    """Wait, check all that the call could have reached, and take the findings."""
+    for each in heap.in_use:
+        each.check(everything=False, ends_round=False)
+    numbered = reversed(list(enumerate(arguments, 1)))
+    names = {a._block: f"argument {n}" for n, a in numbered if isinstance(a, DeviceArray)}
+    reports = [
+        f"{names[block]}: {report.splitlines()[0]}" if block in names else report
+        for (block, _), report in findings.unreported.copy().items()
+    ]
+    findings.take()
+    return reports
