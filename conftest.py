@@ -10,7 +10,8 @@ import devarray.simulator
 
 pytest_plugins = ["pytester"]
 
-collect_ignore = ["examples/test_overrun.py"]  # it fails on purpose; test_main.py runs it
+# These fail on purpose. tests/test_docs.py runs them.
+collect_ignore = ["examples/test_overrun.py", "examples/test_row_stride.py"]
 
 _ABSENT = 3
 
@@ -43,7 +44,7 @@ def pytest_collect_file(file_path):
 
 
 def pytest_itemcollected(item):
-    if item.path.name == "test_cuda_compute.py":
+    if item.path.name in ("test_cuda_compute.py", "test_numba.py", "test_torch.py"):
         item.add_marker(pytest.mark.needs_gpu(kernels=True))
 
 

@@ -1,12 +1,11 @@
-"""Test cuda.compute's algorithms (the package cuda-cccl) on a fixture's stream."""
+"""Test one of cuda.compute's algorithms (the package cuda-cccl)."""
 
 import numpy as np
 import pytest
 
-from devarray import DeviceArray
-from devarray.testing import assert_array_equal
+from devarray.testing import check_operation
 
-VALUES = np.random.default_rng(0).integers(-1000, 1000, 10_001, dtype="int32")
+rng = np.random.default_rng(0)
 
 
 @pytest.fixture
@@ -14,28 +13,17 @@ def compute(cuda_device):
     return pytest.importorskip("cuda.compute")
 
 
-def test_reduce(compute, cuda_stream):
-    values = DeviceArray.from_numpy(VALUES, readonly=True, stream=cuda_stream)
-    total = DeviceArray.empty(1, "int32", stream=cuda_stream)
-    compute.reduce_into(
-        d_in=values,
-        d_out=total,
-        num_items=values.size,
-        op=compute.OpKind.PLUS,
-        h_init=np.zeros(1, "int32"),
-        stream=cuda_stream,
-    )
-    assert_array_equal(total, [VALUES.sum()], stream=cuda_stream)
+def test_sum(compute):
+    def total(x, out, stream):
+        zero, plus = np.zeros(1, "i4"), compute.OpKind.PLUS
+        compute.reduce_into(
+            d_in=x, d_out=out, num_items=x.size, op=plus, h_init=zero, stream=stream
+        )
 
-
-def test_sort(compute, cuda_stream):
-    keys = DeviceArray.from_numpy(VALUES, readonly=True, stream=cuda_stream)
-    result = DeviceArray.empty(keys.shape, keys.dtype, stream=cuda_stream)
-    compute.radix_sort(
-        d_in_keys=keys,
-        d_out_keys=result,
-        num_items=keys.size,
-        order=compute.SortOrder.ASCENDING,
-        stream=cuda_stream,
+    check_operation(
+        total,
+        reference=lambda x: x.sum(dtype="i4", keepdims=True),
+        inputs=lambda n: rng.integers(-1000, 1000, n, "i4"),
+        refuses=ValueError,  # it takes only contiguous arrays
+        skip="other-device",  # it works on the current device
     )
-    assert_array_equal(result, np.sort(VALUES), stream=cuda_stream)

@@ -1,11 +1,12 @@
 """Test a kernel that cuda.core compiles and launches."""
 
+import functools
+
 import numpy as np
-import pytest
-from cuda.core import LaunchConfig, Program, ProgramOptions, launch
+from cuda.core import Device, LaunchConfig, Program, ProgramOptions, launch
 
 from devarray import DeviceArray
-from devarray.testing import assert_array_equal, hold
+from devarray.testing import assert_array_equal, check_operation
 
 SOURCE = """
 extern "C" __global__ void twice(const float* x, float* y, int n) {
@@ -13,34 +14,30 @@ extern "C" __global__ void twice(const float* x, float* y, int n) {
     if (i < n) y[i] = 2 * x[i];
 }
 """
+rng = np.random.default_rng(0)
 
 
-@pytest.fixture(scope="module")
-def twice(cuda_device):
-    program = Program(SOURCE, "c++", ProgramOptions(arch=f"sm_{cuda_device.arch}"))
-    kernel = program.compile("cubin").get_kernel("twice")
+@functools.cache
+def kernel():
+    program = Program(SOURCE, "c++", ProgramOptions(arch=f"sm_{Device().arch}"))
+    return program.compile("cubin").get_kernel("twice")
 
-    def run(x, y, stream):
+
+def twice(x, y, stream):
+    if not (x.flags.c_contiguous and y.flags.c_contiguous):
+        raise ValueError("the arrays must be contiguous")
+    if x.size:
         config = LaunchConfig(grid=(x.size + 255) // 256, block=256)
-        launch(stream, config, kernel, x.data_ptr(), y.data_ptr(), np.int32(x.size))
-
-    return run
+        launch(stream, config, kernel(), x.data_ptr(), y.data_ptr(), np.int32(x.size))
 
 
-def check(twice, size, stream):
-    host = np.arange(size, dtype="float32")
-    x = DeviceArray.from_numpy(host, readonly=True, stream=stream)
-    y = DeviceArray.empty(size, "float32", stream=stream)
-    twice(x, y, stream)
+def test_twice_everywhere(cuda_device):
+    check_operation(twice, lambda x: 2 * x, lambda n: rng.random(n, "f4"), refuses=ValueError)
+
+
+def test_twice(cuda_stream):
+    host = np.arange(1000, dtype="float32")
+    x = DeviceArray.from_numpy(host, readonly=True, stream=cuda_stream)
+    y = DeviceArray.empty(1000, "float32", stream=cuda_stream)
+    twice(x, y, cuda_stream)
     assert_array_equal(y, 2 * host)
-
-
-@pytest.mark.parametrize("size", [1, 255, 256, 100_001])
-def test_twice(twice, size, cuda_any_stream):
-    check(twice, size, cuda_any_stream)
-
-
-def test_twice_uses_the_stream_that_it_is_given(twice, cuda_stream):
-    check(twice, 1000, cuda_stream)  # loads the kernel, which would block during a hold
-    with hold(cuda_stream):
-        check(twice, 1000, cuda_stream)

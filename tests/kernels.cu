@@ -46,3 +46,18 @@ MATRIX(has_32_bit_offsets) { if (INSIDE) y[IN_Y] = 2 * x[int(IN_X)]; }
 MATRIX(vectorised)         { VECTORISED(ALIGNED(x) && ALIGNED(y)) }
 MATRIX(checks_only_x)      { VECTORISED(ALIGNED(x)) }
 MATRIX(checks_only_y)      { VECTORISED(ALIGNED(y)) }
+
+// For check_operation: each of these fails in one variation only.
+#define ROW (I / columns)
+#define COLUMN (I % columns)
+#define IS_DENSE(a) (a##_row * a##_column == (a##_column == 1 ? columns : rows) && a##_row > 0)
+MATRIX(has_a_16_bit_index) { if (INSIDE && I == (unsigned short)I) y[IN_Y] = 2 * x[IN_X]; }
+MATRIX(drops_the_tail)     { if (ROW < rows / 32 * 32) STRIDED }
+MATRIX(assumes_one_order)  { if (IS_DENSE(x) && IS_DENSE(y)) { if (INSIDE) y[I] = 2 * x[I]; } else STRIDED }
+MATRIX(assumes_unit_steps) { if (INSIDE) y[IN_Y] = 2 * x[x_column == 2 ? ROW * x_row + COLUMN : IN_X]; }
+MATRIX(loses_the_sign)     { if (INSIDE) y[IN_Y] = 2 * x[x_row < 0 ? -IN_X : IN_X]; }
+MATRIX(ignores_the_pitch)  { if (INSIDE) y[IN_Y] = 2 * x[x_column == 1 && x_row < 2 * columns ? I : IN_X]; }
+MATRIX(clears_first)       { if (INSIDE) { *(volatile float*)(y + IN_Y) = 0; y[IN_Y] = 2 * *(volatile float*)(x + IN_X); } }
+MATRIX(peeks_ahead)        { if (INSIDE) y[IN_Y] = first(2 * x[IN_X], ((volatile float*)x)[IN_X + 1]); }
+MATRIX(peeks_behind)       { if (INSIDE) y[IN_Y] = first(2 * x[IN_X], ((volatile float*)x)[IN_X - 1]); }
+MATRIX(scribbles_on_x)     { STRIDED if (I == 0 && rows == 257) x[0] = -1; }

@@ -303,7 +303,7 @@ def test_a_report_says_where_and_by_how_much(check, order):
     actual[2, 150, 5] = np.nan
     with pytest.raises(AssertionError) as caught:
         check(upload(actual), expected)
-    assert str(caught.value).partition(": ")[2].splitlines()[:6] == [
+    assert str(caught.value).partition(": ")[2].splitlines()[:7] == [
         "200 of 60000 elements differ (0.333%)",
         "  a NaN may come from a read outside an array, or of memory that nothing wrote",
         "  all within [2:3, 150:200, 5:9] of shape (3, 200, 100)",

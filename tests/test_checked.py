@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import inspect
+import pickle
 import unittest
+from multiprocessing.pool import ThreadPool
 
 import pytest
+from check_support import checks, is_mapped
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import memset, run_child, with_imports
 
-from devarray import DeviceArray, MemoryCheckError
+from devarray import DeviceArray, MemoryCheckError, _runner
 from devarray.testing import checked
 
 
@@ -53,6 +56,37 @@ def test_another_exception_neither_hides_a_finding_nor_is_lost(kind):
     with pytest.raises(MemoryCheckError, match="past the end") as caught:
         work(38)
     assert type(caught.value.__context__) is kind
+
+
+def is_strict():
+    return not is_mapped(DeviceArray.zeros(16, "u1").data_ptr() + 16)
+
+
+def test_it_chooses_the_level_for_its_block_function_or_class():
+    @checked(checks="strict")
+    class Case(unittest.TestCase):
+        def runTest(self):
+            assert is_strict()
+
+    with pytest.raises(KeyError), checked(checks="STRICT"):  # noqa: PT012
+        assert is_strict()
+        assert not checked(checks="on")(is_strict)()
+        assert is_strict()
+        raise KeyError
+    assert Case().run().wasSuccessful()
+    assert not is_strict()
+    with checks("off"), checked(checks="strict"):
+        assert _runner.checks() == "off"
+    with pytest.raises(ValueError, match="checks is 'lax'; set it to one of"):
+        checked(checks="lax")
+
+
+def test_a_finding_from_a_process_pool_is_no_exception_again(cuda_device):
+    with ThreadPool(1, cuda_device.set_current) as pool, pytest.raises(MemoryCheckError) as caught:
+        pool.apply(as_block, [38])
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), str(copy)) == (MemoryCheckError, str(caught.value))
+    assert str(pickle.loads(pickle.dumps(copy))) == str(copy)
 
 
 def test_ctrl_c_is_not_replaced():

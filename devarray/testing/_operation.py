@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import math
 import operator
 import textwrap
@@ -17,13 +18,14 @@ from cuda.core import Stream
 from devarray import _faults, _runner
 from devarray._cuda.devices import gpu_for
 from devarray._errors import LayoutError
+from devarray._layout import order_of
 from devarray._memory.heaps import check
 from devarray._runner import LAYOUTS
 from devarray._values import host_array
 from devarray.testing._assertions import assert_close
 from devarray.testing._layouts import plan_of
 from devarray.testing._tolerance import given_tolerance
-from devarray.testing._trial import Operation, Outcome, Sample
+from devarray.testing._trial import Operation, Outcome, Sample, is_transposed
 
 SIZES = (0, 1, 2, 31, 32, 33, 255, 256, 257, 1023, 1024, 1025, 4099, 16_411, 65_537)
 VARIATIONS = (
@@ -31,7 +33,7 @@ VARIATIONS = (
 )  # fmt: skip
 _MOST_BYTES = 16 << 20  # of all the arrays of one call, at the default sizes
 _USUAL_SIZE = 32
-_MOST_LINES = 8  # of each failure
+_MOST_LINES = 4
 # These find their bugs by faults, after which nothing else can run.
 _LAST = "element-aligned", "other-device", "strict", "strict-start"
 
@@ -43,7 +45,7 @@ _CAUSES = {
     "reversed": ("has negative strides", "they are ignored, or kept in unsigned integers"),
     "element-aligned": ("is aligned only to its element", "a vector load or store assumes more"),
     "padded-rows": ("has padded rows", "its row stride is ignored"),
-    "far-apart": ("spans over 2**32 elements", "an offset has 32 bits, or its stride is ignored"),
+    "far-apart": ("spans over 2**32 elements", "a 32-bit offset, or an ignored stride"),
     "hold": ("on a held stream", "some work runs on another stream, or the host waits"),
     "capture": ("in a graph capture", "it does more than queue work on the stream"),
     "other-device": ("on a device that is not current", "it uses the current device"),
@@ -67,11 +69,16 @@ class Result:
         lines = {
             "passed": self.passed,
             "sizes that passed": list(map(str, self.sizes)),
-            "refused": [f"{name} ({why})" for name, why in self.refused.items()],
-            "did not apply": [f"{name} ({why})" for name, why in self.not_applicable.items()],
+            "refused": _by_reason(self.refused),
+            "did not apply": _by_reason(self.not_applicable),
             "skipped": self.skipped,
         }
         return "\n".join(f"{title}: {', '.join(items)}" for title, items in lines.items() if items)
+
+
+def _by_reason(reasons: dict[str, str]) -> list[str]:
+    groups = itertools.groupby(reasons, reasons.__getitem__)
+    return [f"{', '.join(names)} ({reason})" for reason, names in groups]
 
 
 def check_operation(
@@ -187,14 +194,17 @@ def _sample(reference: Callable[..., Any], inputs: Callable[[int], Any], size: i
         answer = reference(*(_own_copy(value, "inputs") for value in given))
     except Exception as error:
         return f"the reference raised {type(error).__name__}: {error}"
-    expected = tuple(map(np.asarray, answer if isinstance(answer, tuple) else [answer]))
+    answers = answer if isinstance(answer, tuple) else [answer]
+    expected = tuple(_own_copy(np.asarray(each), "reference") for each in answers)
     if not expected or any(array.dtype.hasobject for array in expected):
         raise TypeError(f"reference gave {answer!r}; return an array or a tuple of arrays")
     return Sample(size, given, expected)
 
 
 def _own_copy(value: Any, caller: str) -> Any:
-    return host_array(value, caller).copy("A") if isinstance(value, np.ndarray) else value
+    return (
+        host_array(value, caller).copy(order_of(value)) if isinstance(value, np.ndarray) else value
+    )
 
 
 def _nbytes(sample: Sample) -> list[int]:
@@ -243,7 +253,7 @@ class _Run:
         if not _runner.fatal_error():
             check()  # which also releases the arrays of the last call
         if outcome.problems:
-            return f"the plainest call fails, at size {plain.size}:\n{_shown(outcome)}"
+            return f"the plainest call fails, at size {plain.size}:\n{_shown(outcome, None)}"
         return (
             self._report([name for name in todo if name not in self.skip]) if self.failures else ""
         )
@@ -444,6 +454,7 @@ def _can_share(sample: Sample) -> bool:
 
 def _changes(name: str, host: np.ndarray) -> bool:
     """Whether a layout puts the elements anywhere else than the plain call does."""
+    host = host.T if is_transposed(host, name) else host
     strides = plan_of(host, name).layout.strides
     differs = any(
         n > 1 and s != t for n, s, t in zip(host.shape, strides, host.strides, strict=True)
@@ -462,7 +473,7 @@ def _cause_of_sizes(failed: list[int], passed: list[int]) -> str:
     return f"{sizes}: a bound that depends on the size may be wrong"
 
 
-def _shown(outcome: Outcome) -> str:
-    lines = "\n".join(outcome.problems).splitlines()
-    more = [f"... and {len(lines) - _MOST_LINES} more lines"] * (len(lines) > _MOST_LINES + 1)
-    return textwrap.indent("\n".join(lines[:_MOST_LINES] + more if more else lines), "  ")
+def _shown(outcome: Outcome, lines: int | None = _MOST_LINES) -> str:
+    """The first problems, and the first lines of each."""
+    shown = [line for text in outcome.problems[:_MOST_LINES] for line in text.splitlines()[:lines]]
+    return textwrap.indent("\n".join(shown), "  ")

@@ -98,13 +98,17 @@ class Operation:
         arguments = [*sample.inputs, *(() if self.returns else sample.expected)]
         first_output = len(sample.inputs) + 1
         for number, host in self.arrays_of(sample).items():
-            plain = "f-order" if order_of(host) == "F" else "c-order"
-            plan = plan_of(host, variation if number in arranged else plain)
-            values = host if number < first_output else None
+            layout = variation if number in arranged else None
+            flip = is_transposed(host, layout)
+            host = host.T if flip else host
+            plan, values = (
+                plan_of(host, layout or "c-order"),
+                host if number < first_output else None,
+            )
             is_shared = variation == "in-place" and number == 1
             array = allocate(DeviceArray, plan, values, stream_for(stream), None, not is_shared)
             _runner.allow_writes(array)  # torch, JAX and numba refuse read-only arrays
-            arguments[number - 1] = array
+            arguments[number - 1] = array.T if flip else array
         if variation == "in-place":
             arguments[first_output - 1] = arguments[0]
         return arguments
@@ -141,6 +145,11 @@ class Operation:
             except AssertionError as error:
                 problems.append(f"{name}: {str(error).strip() or 'compare raised AssertionError'}")
         return problems
+
+
+def is_transposed(host: np.ndarray, layout: str | None) -> bool:
+    """A column-major array stays so in most layouts, by being the transpose of a row-major one."""
+    return order_of(host) == "F" and layout not in ("c-order", "f-order")
 
 
 @contextlib.contextmanager
