@@ -1,9 +1,11 @@
 """The same few verbs for each library, each on a non-blocking stream of its own.
 
-`enter` prepares a thread, `ready` waits for an array's contents, `finish` waits for everything and
-runs whatever checks are due, and `release` gives cached memory back for the other columns to use.
+`ready` waits for an array's contents, `finish` waits for everything and runs whatever checks are
+due, and `release` gives cached memory back for the other columns to use.
 """
 
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,11 +23,19 @@ def _device_and_stream():
     return device, device.create_stream()
 
 
+def _compile(source):
+    """The tests' way to launch kernels, which also works on the simulator."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from kernel_support import Kernels
+
+    return Kernels(source)
+
+
 def devarray():
     import devarray
     from devarray import DeviceArray, testing
 
-    device, stream = _device_and_stream()
+    _, stream = _device_and_stream()
 
     def ready(array):
         array.data_ptr()
@@ -33,19 +43,15 @@ def devarray():
 
     return SimpleNamespace(
         stream=stream,
+        compile=_compile,
+        check_operation=testing.check_operation,
         upload=lambda host: DeviceArray.from_numpy(host, stream=stream),
         empty=lambda count: DeviceArray.empty(count, "f4", stream=stream),
-        zeros=lambda count: DeviceArray.zeros(count, "f4", stream=stream),
-        full=lambda count: DeviceArray.full(count // 2, 1.5, "f8", stream=stream),
         download=DeviceArray.to_numpy,
         write=DeviceArray.copy_from_host,
-        fill=DeviceArray.fill,
-        copy=DeviceArray.copy,
         from_dlpack=lambda obj: DeviceArray.from_dlpack(obj, stream=stream),
-        from_interface=lambda obj: DeviceArray.from_cuda_array_interface(obj, stream=stream),
         assert_equal=testing.assert_array_equal,
         assert_close=lambda array, host: testing.assert_allclose(array, host, RTOL),
-        enter=device.set_current,
         ready=ready,
         finish=devarray.check,
         release=devarray.check,
@@ -61,21 +67,14 @@ def _cupy_spellings(cp, stream, ready, finish, release):
 
     stream.use()
     return SimpleNamespace(
+        cupy=cp,
         upload=cp.asarray,
         empty=lambda count: cp.empty(count, "f4"),
-        zeros=lambda count: cp.zeros(count, "f4"),
-        full=lambda count: cp.full(count // 2, 1.5, "f8"),
-        arange=lambda count: cp.arange(count, dtype="f4"),
         download=lambda array: array.get(order="A"),
         write=write,
-        fill=lambda array, value: array.fill(value),
-        copy=lambda array: array.copy(),
-        all_equal=lambda a, b: bool((a == b).all()),
         from_dlpack=cp.from_dlpack,
-        from_interface=cp.asarray,
         assert_equal=cp.testing.assert_array_equal,
         assert_close=lambda array, host: cp.testing.assert_allclose(array, host, RTOL),
-        enter=stream.use,
         ready=ready,
         finish=finish,
         release=release,
@@ -121,19 +120,11 @@ def torch():
     return SimpleNamespace(
         upload=lambda host: torch.from_numpy(host).cuda(),
         empty=lambda count: torch.empty(count, device="cuda"),
-        zeros=lambda count: torch.zeros(count, device="cuda"),
-        full=lambda count: torch.full((count // 2,), 1.5, dtype=torch.float64, device="cuda"),
-        arange=lambda count: torch.arange(count, dtype=torch.float32, device="cuda"),
         download=download,
         write=lambda tensor, host: tensor.copy_(torch.from_numpy(host)),
-        fill=torch.Tensor.fill_,
-        copy=torch.Tensor.clone,
-        all_equal=lambda a, b: bool((a == b).all()),
         from_dlpack=torch.from_dlpack,
-        from_interface=lambda obj: torch.as_tensor(obj, device="cuda"),
         assert_equal=lambda tensor, host: np.testing.assert_array_equal(download(tensor), host),
         assert_close=lambda tensor, host: np.testing.assert_allclose(download(tensor), host, RTOL),
-        enter=lambda: torch.cuda.set_stream(stream),
         ready=ready,
         finish=torch.cuda.synchronize,
         release=torch.cuda.empty_cache,

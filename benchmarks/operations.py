@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -10,21 +9,25 @@ from typing import NamedTuple
 import numpy as np
 
 KIB, MIB = 1 << 10, 1 << 20
-SMALL, SMALL_AND_LARGE = [4 * KIB], [4 * KIB, 16 * MIB]
-SIZES = [64, 4 * KIB, 33 * KIB + 4, 300 * KIB + 12, MIB, 3 * MIB + 28]
-SIZES += [16 * MIB, 256 * MIB, 1024 * MIB]
-PRODUCT = """
+SMALL, LARGE = [4 * KIB], [16 * MIB]
+SIZES = [4 * KIB, 300 * KIB + 12, 3 * MIB + 28, 16 * MIB, 256 * MIB, 1024 * MIB]
+KERNELS = """
 extern "C" __global__ void product(const float* a, const float* b, float* c, int n) {
     int row = blockIdx.y * 16 + threadIdx.y, column = blockIdx.x * 16 + threadIdx.x;
     float sum = 0;
     for (int k = 0; k < n; k++) sum += a[row * n + k] * b[k * n + column];
     c[row * n + column] = sum;
 }
+
+extern "C" __global__ void add(const float* x, const float* y, float* out, int rows, int columns,
+    long long x0, long long x1, long long y0, long long y1, long long out0, long long out1) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x, row = i / columns, column = i % columns;
+    if (row < rows)
+        out[row * out0 + column * out1] = x[row * x0 + column * x1] + y[row * y0 + column * y1];
+}
 """
 
 POISON = "writes poison and guards"
-GUARDS = "writes guards, and checks them"
-PYTHON = "Python, where CuPy has C"
 NO_KERNEL = "a strided copy, where CuPy runs a kernel"
 ON_THE_HOST = "NumPy computes it on the host"
 
@@ -70,11 +73,6 @@ def only_close(host):
     return host * np.float32(1 + 1e-6)
 
 
-def in_threads(lib, host):
-    pool, test = ThreadPoolExecutor(4, initializer=lib.enter), typical_test(lib, host)
-    return lambda: list(pool.map(lambda _: test(), range(100)))
-
-
 def among_live_arrays(lib, host):
     live, test = [lib.empty(16) for _ in range(100_000)], typical_test(lib, host)
     return lambda: (test(), live)
@@ -84,12 +82,8 @@ def upload(lib, host):
     return lambda: lib.ready(lib.upload(host))
 
 
-def make(verb):
-    def prepare(lib, host):
-        create = getattr(lib, verb)
-        return lambda: lib.ready(create(host.size))
-
-    return prepare
+def empty(lib, host):
+    return lambda: lib.ready(lib.empty(host.size))
 
 
 def on_array(action):
@@ -100,28 +94,44 @@ def on_matrix(action):
     return lambda lib, host: on_array(action)(lib, host.reshape(-1, 16))
 
 
-def write(lib, array, host):
-    lib.write(array, host)
+def write_a_column(lib, array, host):
+    lib.write(array[:, 3], host[:, 3])
     lib.ready(array)
 
 
-def write_into_a_cube(lib, host):
-    cube = host.reshape([round(math.cbrt(host.size))] * 3)
-    return partial(write, lib, lib.upload(cube)[::2, ::2, ::2], cube[::2, ::2, ::2].copy())
+def scattered(write, exported):
+    """A write to a fifth of the elements, before or after the array's pointer has left."""
+
+    def prepare(lib, host):
+        cp, rng = lib.cupy, np.random.default_rng(0)
+        chosen = rng.random(host.size) < 0.2
+        array, mask = cp.asarray(host), cp.asarray(chosen)
+        indices = cp.asarray(rng.permutation(np.flatnonzero(chosen)))
+        if exported:
+            array.data.ptr  # noqa: B018
+        return lambda: (write(cp, array, mask, indices), cp.cuda.get_current_stream().synchronize())
+
+    return prepare
 
 
-def assign(lib, host):
-    target, source = lib.upload(host), lib.upload(host)
-    return lambda: (target.__setitem__(..., source), lib.ready(target))
+SCATTERS = {
+    "a[mask] = 0": lambda cp, a, mask, ix: a.__setitem__(mask, 0),
+    "a[:, ix] = 1": lambda cp, a, mask, ix: a.reshape(-1, 16).__setitem__((..., ix[:3] % 16), 1),
+    "put": lambda cp, a, mask, ix: cp.put(a, ix, cp.ones(1, "f4")),
+    "add.at": lambda cp, a, mask, ix: cp.add.at(a, ix, 1),
+    "copyto(where=)": lambda cp, a, mask, ix: cp.copyto(a, 0, where=mask),
+}
 
 
-def upload_and_close(lib, host):
-    # The other libraries have no close(); their arrays are just dropped.
-    return lambda: getattr(lib.ready(lib.upload(host)), "close", lambda: None)()
+def import_dlpack(lib, array, host):
+    # Behind a wrapper, because devarray needs no protocol for its own arrays.
+    lib.from_dlpack(
+        SimpleNamespace(__dlpack__=array.__dlpack__, __dlpack_device__=array.__dlpack_device__)
+    )
 
 
-def import_interface(lib, array, host):
-    lib.from_interface(SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__))
+def all_equal(lib, array, host):
+    bool((array == array).all())
 
 
 def assertion(verb, reference=np.copy):
@@ -129,19 +139,32 @@ def assertion(verb, reference=np.copy):
 
 
 def matrix_product(lib, host):
-    from cuda.core import LaunchConfig, Program, ProgramOptions, launch
-
-    options = ProgramOptions(arch=f"sm_{lib.stream.device.arch}")
-    kernel = Program(PRODUCT, "c++", options).compile("cubin").get_kernel("product")
-    side = math.isqrt(host.size)
-    config = LaunchConfig(grid=(side // 16, side // 16), block=(16, 16))
+    kernels, side = lib.compile(KERNELS), math.isqrt(host.size)
+    config = {"grid": (side // 16, side // 16), "block": (16, 16)}
 
     def test():
         arrays = lib.upload(host), lib.upload(host), lib.empty(host.size)
-        launch(lib.stream, config, kernel, *(a.data_ptr() for a in arrays), np.int32(side))
+        pointers = [array.data_ptr() for array in arrays]
+        kernels.launch("product", lib.stream, *pointers, np.int32(side), **config)
         lib.download(arrays[2])
 
     return test
+
+
+def check_an_addition(lib, host):
+    kernels, rng = lib.compile(KERNELS), np.random.default_rng(0)
+
+    def add(x, y, out, stream):
+        if out.size:
+            pointers = [array.data_ptr() for array in (x, y, out)]
+            strides = np.int64([*x.strides, *y.strides, *out.strides]) // 4
+            config = {"grid": -(-out.size // 256), "block": 256}
+            kernels.launch("add", stream, *pointers, *np.int32(out.shape), *strides, **config)
+
+    def inputs(n):
+        return rng.random((n, 5), "f4"), rng.random((n, 5), "f4")
+
+    return partial(lib.check_operation, add, np.add, inputs)
 
 
 def use_scratch(lib, host):
@@ -159,73 +182,38 @@ ARRAYS = [
     *sized("a whole small test", SMALL, whole_test(np.copy)),
     *sized("a whole small test, values only close", SMALL, whole_test(only_close)),
     *TYPICAL,
-    *sized("100 typical tests on 4 threads", SMALL, in_threads),
     *sized("typical test among 100,000 arrays", SMALL, among_live_arrays),
+    Operation("check_operation of an addition", 0, check_an_addition, "", "check_operation"),
     *sized("upload", SIZES, upload),
     *sized("download", SIZES, on_array(lambda lib, a, host: lib.download(a))),
-    *sized("upload F order", SMALL_AND_LARGE, lambda lib, h: upload(lib, h.reshape(16, -1).T)),
-    *sized("upload sliced", SMALL_AND_LARGE, lambda lib, h: upload(lib, h.repeat(2)[::2])),
-    *sized("overwrite", SIZES, on_array(write)),
-    *sized("empty", SIZES, make("empty"), POISON),
-    *sized("zeros", SIZES, make("zeros"), GUARDS),
-    *sized("full", SIZES, make("full"), GUARDS),
-    *sized("fill", SIZES, on_array(lambda lib, a, _: (lib.fill(a, 2.0), lib.ready(a))), PYTHON),
-    *sized("copy", SIZES, on_array(lambda lib, a, _: lib.ready(lib.copy(a))), GUARDS),
-    *sized("slice", SMALL, on_matrix(lambda lib, a, _: a[1:, ::2]), PYTHON),
-    *sized("reshape", SMALL, on_matrix(lambda lib, a, _: a.reshape(-1)), PYTHON),
-    *sized("transpose", SMALL, on_matrix(lambda lib, a, _: a.T), PYTHON),
-    *sized("assign on the device", SMALL_AND_LARGE, assign, PYTHON),
-    *sized("upload and close", SMALL_AND_LARGE, upload_and_close, "close() checks and poisons"),
+    *sized("upload sliced", LARGE, lambda lib, h: upload(lib, h.repeat(2)[::2])),
+    *sized("empty", [*SMALL, 256 * MIB], empty, POISON),
+    *sized("read a column", LARGE, on_matrix(lambda lib, a, _: lib.download(a[:, 3])), NO_KERNEL),
+    *sized("write a column", LARGE, on_matrix(write_a_column), NO_KERNEL),
+    *sized("import DLPack", SMALL, on_array(import_dlpack), "Python, where CuPy has C"),
+    *sized("assert_array_equal", SMALL + LARGE, assertion("assert_equal")),
     *sized(
-        "read one element",
-        SMALL_AND_LARGE,
-        on_array(lambda lib, a, _: lib.download(a[7])),
-        "also reads the guards",
+        "assert_allclose, values only close", SMALL + LARGE, assertion("assert_close", only_close)
+    ),
+    *sized("(a == b).all()", SMALL + LARGE, on_array(all_equal), ON_THE_HOST, "cupy"),
+    *(
+        row
+        for name, write in SCATTERS.items()
+        for row in sized(
+            f"scatter, {name}", [4 * MIB], scattered(write, False), ON_THE_HOST, "cupy"
+        )
     ),
     *sized(
-        "read a column",
-        SMALL_AND_LARGE,
-        on_matrix(lambda lib, a, _: lib.download(a[:, 3])),
-        NO_KERNEL,
-    ),
-    *sized(
-        "read every other",
-        SMALL_AND_LARGE,
-        on_array(lambda lib, a, _: lib.download(a[::2])),
-        NO_KERNEL,
-    ),
-    *sized(
-        "write a column",
-        SMALL_AND_LARGE,
-        on_matrix(lambda lib, a, host: write(lib, a[:, 3], host[:, 3])),
-        NO_KERNEL,
-    ),
-    *sized("write [::2, ::2, ::2] of a cube", [16 * KIB, 64 * MIB], write_into_a_cube, NO_KERNEL),
-    *sized("export interface", SMALL, on_array(lambda lib, a, _: a.__cuda_array_interface__)),
-    *sized(
-        "export DLPack", SMALL, on_array(lambda lib, a, _: a.__dlpack__(max_version=(1, 0))), PYTHON
-    ),
-    *sized("import interface", SMALL, on_array(import_interface), PYTHON),
-    *sized("import DLPack", SMALL, on_array(lambda lib, a, _: lib.from_dlpack(a)), PYTHON),
-    *sized("assert_array_equal", SMALL_AND_LARGE, assertion("assert_equal")),
-    *sized("assert_allclose", SMALL_AND_LARGE, assertion("assert_close")),
-    *sized(
-        "assert_allclose, values only close", SMALL_AND_LARGE, assertion("assert_close", only_close)
-    ),
-    *sized("arange", SMALL_AND_LARGE, make("arange"), ON_THE_HOST, "arange"),
-    *sized(
-        "(a == b).all()",
-        SMALL_AND_LARGE,
-        on_array(lambda lib, a, _: lib.all_equal(a, a)),
-        ON_THE_HOST,
-        "all_equal",
+        "scatter after an export, a[mask] = 0",
+        [64 * KIB],
+        scattered(SCATTERS["a[mask] = 0"], True),
+        "a copy for each run of elements",
+        "cupy",
     ),
 ]
-KERNELS = [
-    Operation(
-        f"test of a {side} x {side} matrix product", 4 * side**2, matrix_product, "", "stream"
-    )
-    for side in (128, 512)
+PRODUCTS = [
+    Operation(f"test of a {n} x {n} matrix product", 4 * n**2, matrix_product, "", "compile")
+    for n in (128, 512)
 ]
-SCRATCH = sized("allocate, fill and free", [4 * KIB, MIB, 16 * MIB], use_scratch, POISON)
-BY_TITLE = {operation.title: operation for operation in (*ARRAYS, *KERNELS, *SCRATCH)}
+SCRATCH = sized("allocate, fill and free", SMALL + LARGE, use_scratch, POISON)
+BY_TITLE = {operation.title: operation for operation in (*ARRAYS, *PRODUCTS, *SCRATCH)}

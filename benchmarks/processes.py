@@ -14,13 +14,6 @@ for dtype in ("i1", "i4", "i8", "u4", "f4", "f8"):
     a, b = cp.arange(100, dtype=dtype), cp.full(100, 3, dtype)
     a[::2].get(), (a == b).get()
 """
-FIRST_CALLS = {
-    "asarray and get": "cp.asarray(host).get()",
-    "zeros": "cp.zeros(host.size).get()",
-    "arange": "cp.arange(host.size).get()",
-    "(a == b).all()": "bool((cp.asarray(host) == cp.asarray(host)).all())",
-    "assertion": "cp.testing.assert_array_equal(cp.asarray(host), host)",
-}
 OUR_SUITE = """
 from devarray import DeviceArray
 from devarray.testing import assert_array_equal
@@ -48,14 +41,6 @@ def test_small(case, {fixture}):
     c = cp.empty(1024, "f4")
     a.__cuda_array_interface__, b.__cuda_array_interface__, c.__cuda_array_interface__
     assert_array_equal(a, host)
-"""
-SCRATCH_SUITE = f"""
-@pytest.mark.parametrize("case", range({TESTS}))
-def test_scratch(case, cuda_device, cuda_stream):
-    buffer = cuda_device.memory_resource.allocate(4096, stream=cuda_stream)
-    buffer.fill(0, stream=cuda_stream)
-    buffer.close(cuda_stream)
-    cuda_stream.sync()
 """
 
 
@@ -117,24 +102,4 @@ ARRAYS = [
     Process(
         f"process: pytest, {TESTS:,} small tests with cuda_stream", _small_tests("cuda_stream")
     ),
-]
-MORE_ARRAYS = [
-    Process("process: six dtypes, warm kernel cache", _through_cupy(SIX_DTYPES)),
-    *(
-        Process(
-            f"process: {call}, {name}, empty kernel cache", _through_cupy(code), True, size=size
-        )
-        for call, code in FIRST_CALLS.items()
-        for name, size in (("4 KiB", 4 << 10), ("16 MiB", 16 << 20))
-    ),
-]
-SCRATCH = [
-    Process(
-        f"process: pytest, {TESTS:,} tests with scratch, without and with --devarray-allocator",
-        {
-            "plain_pool": _suite(SCRATCH_SUITE),
-            "checked_pool": _suite(SCRATCH_SUITE, "--devarray-allocator"),
-        },
-        handicap="writes poison and guards, and checks after each test",
-    )
 ]

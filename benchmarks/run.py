@@ -37,18 +37,18 @@ class Table(NamedTuple):
     rows: list
 
 
-def tables(full, simulated):
+def tables():
     yield Table(
         "Arrays. A ratio above 1 is a win.",
         {
             "devarray": Column("devarray"),
-            "checks off": Column("devarray", "off", times_processes=full),
+            "checks off": Column("devarray", "off", times_processes=False),
             "devarray.cupy": Column("devarray_cupy"),
             "CuPy": Column("cupy", needs_gpu=True),
             "torch": Column("torch", needs_gpu=True),
         },
         [("CuPy", "devarray"), ("CuPy", "devarray.cupy"), ("torch", "devarray")],
-        operations.ARRAYS + processes.ARRAYS + (processes.MORE_ARRAYS if full else []),
+        operations.ARRAYS + processes.ARRAYS,
     )
     yield Table(
         "Strict checks. A ratio is a cost: lower is better.",
@@ -58,13 +58,13 @@ def tables(full, simulated):
             "compute-sanitizer": Column("devarray", "off", ("compute-sanitizer",), needs_gpu=True),
         },
         [("strict", "default"), ("compute-sanitizer", "default")],
-        ([] if simulated else operations.KERNELS) + operations.TYPICAL,
+        operations.PRODUCTS + operations.TYPICAL,
     )
     yield Table(
         "A library's own memory. A ratio is a cost: lower is better.",
         {"plain pool": Column("plain_pool"), "CheckedMemoryResource": Column("checked_pool")},
         [("CheckedMemoryResource", "plain pool")],
-        operations.SCRATCH + processes.SCRATCH,
+        operations.SCRATCH,
     )
 
 
@@ -155,7 +155,7 @@ def parse_options():
     parser.add_argument(
         "--full",
         action="store_true",
-        help="arrays up to 1 GiB, 0.25 s a cell, more process rows, and each of those three times",
+        help="arrays up to 1 GiB, 0.25 s a cell, and each process three times",
     )
     options = parser.parse_args()
     largest, seconds, options.repeats = (1024, 0.25, 3) if options.full else (256, 0.05, 1)
@@ -178,7 +178,7 @@ def main():
 
     chosen = [
         table._replace(rows=rows)
-        for table in tables(options.full, simulated)
+        for table in tables()
         if (rows := list(filter(wanted, table.rows)))
     ]
     if not chosen:
