@@ -167,18 +167,20 @@ class DeviceArray:
         error: type[Exception] = ValueError,
     ) -> Self:
         address, layout = memory.address, memory.layout
-        kind, ordinal, start, end = foreign.locate(memory, error)
-        ref, ours = stream_for(stream, ordinal), None
+        place = foreign.locate(memory, error)
+        ref, ours = stream_for(stream, place.ordinal), None
         heap = heaps[ref.gpu]
         if layout.nbytes:
-            if ours := heap.block_at(address, start):  # the driver knows only its whole slab
+            if ours := heap.block_at(address, place.start):  # the driver knows only its whole slab
                 start, end = ours.address + ours.layout.low, ours.address + ours.layout.high
-                kind = ours.placement.kind
-            foreign.require_within(memory, start, end, bool(ours), error)
-        placement = Placement(memory.kind or kind, borrowed=True, may_wait=True, prompt=True)
+                place = place._replace(kind=ours.placement.kind, start=start, end=end)
+            foreign.require_within(memory, place, error)
+        placement = Placement(memory.kind or place.kind, borrowed=True, may_wait=True, prompt=True)
         owner = producer if layout.nbytes else None
-        block = Block(Plan(layout, _settings.OFF), placement, owner, start, address + layout.low)
-        block.size, block.from_empty = end - start, bool(ours and ours.from_empty)
+        block = Block(
+            Plan(layout, _settings.OFF), placement, owner, place.start, address + layout.low
+        )
+        block.size, block.from_empty = place.end - place.start, bool(ours and ours.from_empty)
         if layout.nbytes and memory.pending and not holds.follow(memory.pending, ref):
             block.pending = memory.pending
         lease = heap.borrow(block, ref, callers_origin(1))
@@ -189,11 +191,11 @@ class DeviceArray:
         """One of our own arrays needs no protocol: this is a view of it on another stream."""
         block, heap = lender._open(), lender._heap
         ref = stream_for(stream, heap.gpu.ordinal if block.placement.kind == CUDA else None)
-        if ref.gpu is not heap.gpu:  # host or managed memory, for another device
-            memory = array_interface.parse(lender.__cuda_array_interface__)
-            return cls._borrow(memory._replace(layout=lender._layout), lender._view(), ref)
-        if lender.data_ptr() and not holds.follow(pending := lender._export_stream(), ref):
-            block.pending = pending
+        address, producer = lender.data_ptr(), lender._export_stream()
+        if ref.gpu is not heap.gpu or (address and not holds.follow(producer, ref)):
+            # On another device, or with a wait left for later, it needs a block of its own.
+            memory = foreign.Foreign(address, lender._layout, lender._readonly, producer)
+            return cls._borrow(memory, lender._view(), ref)
         self = cls._as_view(lender)
         self._stream, self._base = ref, None
         self._lease = block.lease and block.lease(), heap.keep(ref)

@@ -98,7 +98,7 @@ def tile(pattern: bytes, phase: int, size: int) -> bytes:
     return (pattern * -(-(phase + size) // len(pattern)))[phase : phase + size]
 
 
-@functools.lru_cache(64)
+@functools.lru_cache(32)
 def guard_pattern(dtype: np.dtype) -> tuple[bytes, range]:
     """The bytes from which all guards are cut, and the offsets of one period of distinct elements.
 
@@ -112,8 +112,8 @@ def guard_pattern(dtype: np.dtype) -> tuple[bytes, range]:
     index = np.arange(_GUARD_ELEMENTS if size > 1 else base)[:, None]
     rows = _GUARD_BYTES[(index + np.arange(size) * (7 + index // base)) % base]
     _each_number(rows, dtype, _mark_guard)
-    room = (WIDEST_GUARD + 1024) // rows.size + 1  # in periods, with some for alignment
-    return rows.tobytes() * (2 * room + 1), range(room * rows.size, (room + 1) * rows.size, size)
+    room = WIDEST_GUARD + 1024  # with some for alignment
+    return tile(rows.tobytes(), -room, rows.size + 2 * room), range(room, room + rows.size, size)
 
 
 def is_guard(element: np.ndarray) -> bool:

@@ -120,12 +120,22 @@ def explain_refusal(error: BaseException) -> str | None:
     return None
 
 
-def survivors(test: str) -> dict[int, str]:
-    """A report for each allocation of `test` that is still in use, by the id of its block."""
+def release_dropped(test: str) -> bool:
+    """Release what `test` has dropped. True if some of its arrays are still in use."""
+    is_left = False
     for heap in _heaps():
         if heap.made_by(test):
             heap.drain()
-    blocks = [block for heap in _heaps() for block in heap.made_by(test) if block.is_live]
+            is_left |= bool(heap.made_by(test))
+    return is_left
+
+
+def survivors(test: str) -> dict[int, str]:
+    """A report for each allocation of `test` that is still in use, by the id of its block."""
+    made = [block for heap in _heaps() for block in heap.made_by(test)]
+    blocks = [
+        block for block in made if block.is_live and block.size and not block.placement.borrowed
+    ]
     report = "leak: {} is still alive after the test\n  {}"
     return {id(block): report.format(block.layout, block.describe_origin()) for block in blocks}
 

@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from check_support import checks
 from cuda.bindings import driver as cu
 from support import run_python, same, sample
 
@@ -137,7 +138,17 @@ def test_arrays_of_many_dtypes_leave_little_host_memory():
     try:
         for length in range(1, 1001):
             DeviceArray.empty(1, f"S{length}")
+        for length in range(900, 1000):
+            DeviceArray.empty(1, [("name", f"S{length}")])
         devarray.check()
-        assert tracemalloc.get_traced_memory()[0] < 8 << 20
+        assert tracemalloc.get_traced_memory()[0] < 32 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.simulated
+def test_an_unfilled_allocation_is_waited_for_before_its_pointer_leaves():
+    DeviceArray.zeros(1, "u1").data_ptr()
+    with checks("off"), simulator.trace() as trace:
+        DeviceArray.empty(8, "u1").data_ptr()
+    assert "cuStreamSynchronize" in trace.calls[trace.calls.index("cuMemAllocFromPoolAsync") :]

@@ -222,6 +222,26 @@ def test_a_borrow_during_a_capture_still_follows_the_work_before_it(way, stream,
     assert borrowed.to_numpy(stream=cuda_stream).tolist() == [1] * 4
 
 
+def test_a_borrow_during_a_capture_leaves_its_lender_ready(stream, cuda_stream):
+    lender = exposed(4, stream=stream)
+    with captured(stream):
+        borrow("own", lender, stream=cuda_stream)
+    with testing.hold(cuda_stream, timeout=60):
+        held = exposed(4, stream=cuda_stream)
+        assert peek(lender.data_ptr(), 4, stream) == b"\1" * 4
+        assert peek(held.data_ptr(), 4, stream) != b"\1" * 4
+
+
+def test_a_failed_allocation_frees_nothing_when_its_traceback_goes(stream, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(cu, "cuMemcpyAsync", None)
+        with pytest.raises(TypeError) as caught:
+            DeviceArray.zeros(1 << 20, "u1")
+    with captured(stream):
+        del caught
+        gc.collect(0)
+
+
 def test_many_borrows_of_one_large_array(cuda_device):
     lender = exposed(200 << 20)
     builder = cuda_device.create_graph_builder().begin_building("global")

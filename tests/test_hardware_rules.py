@@ -135,6 +135,19 @@ def test_closing_the_devices_memory_resource_breaks_nothing():
     assert run_python(script) == f"[4, {2 << 20}]\n"
 
 
+def test_a_pool_that_a_library_sets_and_destroys_is_not_used():
+    script = """
+        from cuda.core import DeviceMemoryResource, DeviceMemoryResourceOptions
+        Device().set_current()
+        own = DeviceMemoryResource(0, DeviceMemoryResourceOptions())
+        ok(cu.cuDeviceSetMemPool(0, own.handle))
+        DeviceArray.zeros(1 << 20, "u1").close()
+        own.close()
+        print(DeviceArray.full(2 << 20, 1, "u1").to_numpy().min())
+    """
+    assert run_python(script) == "1\n"
+
+
 def test_a_device_that_does_not_exist_is_refused_even_by_the_first_call():
     script = """
         for device in (-1, 99, -1):

@@ -115,6 +115,15 @@ def test_setting_up_does_not_end_the_hold(cuda_stream, cuda_stream_factory):
         assert array.to_numpy().tolist() == [2, 1, 3, 1]
 
 
+def test_a_copy_of_an_array_on_a_held_stream_has_its_values(cuda_held_stream):
+    array = DeviceArray.full(4, 3, "u1", stream=cuda_held_stream)
+    array.data_ptr()
+    with pytest.raises(AssertionError) as caught:
+        assert_array_equal(array.copy(), 4)
+    assert "3, expected 4" in str(caught.value)
+    assert "held stream" not in str(caught.value)
+
+
 def test_another_threads_default_stream_is_not_held(cuda_stream):
     def elsewhere():
         array = DeviceArray.zeros(4, "u1", stream=PER_THREAD_DEFAULT_STREAM)

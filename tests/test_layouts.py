@@ -364,6 +364,12 @@ def test_far_apart_memory_follows_the_array_and_not_its_span(shape):
     assert not any(map(is_mapped, pointers))
 
 
+def test_far_apart_temporaries_are_spared_like_any_other():
+    pointers = [with_layout(np.zeros((2, 1)), "far-apart").data_ptr() for _ in range(8)]
+    DeviceArray.zeros(1, "u1").to_numpy()
+    assert len(set(filter(is_mapped, pointers))) == 8
+
+
 def test_far_apart_does_not_run_out_of_addresses():
     host = sample((2, 1), "S500")  # each spans terabytes
     for _ in range(60):

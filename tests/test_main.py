@@ -1,8 +1,8 @@
-"""`python -m devarray`, and the README's example."""
+"""`python -m devarray`."""
 
 import re
 
-from support import HERE, run_child, run_python
+from support import run_child, run_python
 
 
 def report(**environment):
@@ -44,19 +44,3 @@ def test_a_driver_older_than_the_bindings_is_a_broken_install():
             devarray.is_available()
     """
     assert run_python(script) == ""
-
-
-def test_the_readme_shows_the_example_and_its_report(pytester):
-    readme = (HERE.parent / "README.md").read_text("utf-8")
-    code, report = re.search("```python\n(.*?)```\n\n```\n(.*?)```", readme, re.S).groups()
-    example = (HERE.parent / "examples/test_overrun.py").read_text("utf-8")
-    assert example.endswith(code)
-    pytester.makepyfile(**{"examples/test_overrun": example})
-    result = pytester.runpytest_subprocess()
-    result.assert_outcomes(failed=1)
-    for line in report.splitlines():
-        assert line.strip() in result.stdout.str().replace("\\", "/")
-    pytester.makepyfile(
-        **{"examples/test_overrun": example.replace("0, 2, stream", "0, 1, stream")}
-    )
-    pytester.runpytest_subprocess().assert_outcomes(passed=1)

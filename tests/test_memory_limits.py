@@ -14,7 +14,7 @@ from cuda.bindings import driver as cu
 from cuda.core import Device
 from support import memcpy, ok, peek, run_python, same, sample
 from test_graph_capture import captured
-from test_ownership import Cycle, exposed
+from test_ownership import Cycle, assert_a_write_is_reported, exposed
 
 import devarray
 import devarray.cupy as cp
@@ -127,6 +127,22 @@ def on_a_small_device_the_latest_drops_are_never_freed_to_make_room(stream):
     assert unfilled(100 * MIB).data_ptr() != live.data_ptr()
 
 
+def on_a_small_device_a_write_after_close_is_found_beside_a_full_quarantine(stream):
+    for _ in range(60):
+        exposed(3 * MIB)
+    with exposed(8 * MIB) as array:
+        pointer = array.data_ptr()
+    assert_a_write_is_reported(pointer, stream)
+
+
+def on_a_small_device_a_librarys_free_memory_stays_in_the_pool(stream):
+    Device().allocate(100 * MIB, stream=stream).close()
+    stream.sync()
+    exposed(4)
+    devarray.check()
+    assert used_memory() > 100 * MIB
+
+
 def on_a_small_device_a_read_releases_holds_before_it_frees(stream):
     other = DeviceArray.zeros(1, "u1")
     with testing.hold(stream, timeout=20):  # a time-out would warn
@@ -141,18 +157,16 @@ def on_any_platform_strict_checks_leave_addresses_for_others(stream):
     with checks("strict"):
         live = [exposed(16) for _ in range(300)]
         for _ in range(300):
-            stale = exposed(16).data_ptr()
-            devarray.check()
+            with exposed(16) as array:
+                stale = array.data_ptr()
     assert not any(is_mapped(array.data_ptr() + 16) for array in live)
     assert not is_mapped(stale)
-    ok(cu.cuMemAddressFree(ok(cu.cuMemAddressReserve(800 * GIB, 0, 0, 0)), 800 * GIB))
+    ok(cu.cuMemAddressFree(ok(cu.cuMemAddressReserve(940 * GIB, 0, 0, 0)), 940 * GIB))
 
 
 def on_any_platform_far_apart_skips_when_addresses_run_out(stream):
     host, live = np.zeros((2, 3)), []
-    for _ in range(40):
-        testing.with_layout(host, "far-apart").data_ptr()
-    with pytest.raises(testing.LayoutError, match="needs 56 GiB of addresses"):
+    with pytest.raises(testing.LayoutError, match=r"needs 56 GiB of addresses.*check\(\)"):
         live.extend(testing.with_layout(host, "far-apart") for _ in range(40))
     assert len(live) > 8
 

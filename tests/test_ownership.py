@@ -212,6 +212,14 @@ def test_a_past_borrower_of_no_elements_does_not_hide_a_write_after_close(borrow
     assert_a_write_is_reported(pointer, cuda_stream)
 
 
+def test_a_dropped_borrow_through_another_library_does_not_hide_a_write_after_close(cuda_stream):
+    array = exposed(100)
+    pointer = array.data_ptr()
+    DeviceArray.from_dlpack(Wrapped(DeviceArray.from_dlpack(array.__dlpack__())))
+    array.close()
+    assert_a_write_is_reported(pointer, cuda_stream)
+
+
 def test_a_write_is_reported_after_another_thread_closes(cuda_stream):
     array = exposed(100)
     pointer = array.data_ptr()

@@ -276,13 +276,18 @@ def test_a_passing_tests_arrays_leave_room_for_other_libraries(run_pytest, monke
         def argument(cuda_device): return DeviceArray.empty(40 << 20, "u1")
         def test_takes_a_fixture(argument): argument.data_ptr()
         def test_after_that(cuda_device): test_other_library(cuda_device)
+        @pytest.fixture
+        def borrowed(cuda_device, cuda_stream):
+            return DeviceArray.from_dlpack(cuda_device.allocate(40 << 20, stream=cuda_stream))
+        def test_borrows(borrowed): pass
+        def test_after_the_borrow(cuda_device): cuda_device.sync(), test_other_library(cuda_device)
         class TestIt:
             def test_self(self, cuda_device):
                 self.array = DeviceArray.empty(40 << 20, "u1")
                 self.array.data_ptr()
             def test_next(self, cuda_device): test_other_library(cuda_device)
     """
-    run_pytest(source).assert_outcomes(passed=6)
+    run_pytest(source).assert_outcomes(passed=8)
 
 
 def test_a_fixtures_own_hooks_for_lost_errors_end_with_it(run_pytest):

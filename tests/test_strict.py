@@ -19,7 +19,7 @@ from support import delay, memcpy, memset, peek, run_python, same, sample
 
 import devarray
 import devarray.cupy as cp
-from devarray import DeviceArray, simulator
+from devarray import DeviceArray, _runner, simulator
 from devarray.testing import assert_array_equal, hold
 
 pytestmark = pytest.mark.filterwarnings("error::devarray.testing.HoldTimeoutWarning")
@@ -197,6 +197,20 @@ def test_a_callers_memory_resource_gets_guards_instead(level, cuda_stream):
     for at in (-1, 16):
         flip(array.data_ptr() + at, cuda_stream)
         assert f"at byte offset {at}" in report()
+
+
+def test_an_array_that_falls_back_to_wider_guards_keeps_its_values(level):
+    host = sample((2, 10_000), "f4")
+    same(
+        DeviceArray.from_numpy(host, memory_resource=LegacyPinnedMemoryResource()).to_numpy(), host
+    )
+
+
+def test_a_failed_allocation_is_not_counted_as_a_fallback(level):
+    before = _runner.strict_fallbacks()
+    with pytest.raises(devarray.OutOfMemoryError):
+        DeviceArray.empty(2**50, "u1")
+    assert _runner.strict_fallbacks() == before
 
 
 @pytest.mark.needs_gpu(devices=2)

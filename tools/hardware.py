@@ -25,7 +25,10 @@ HEADLINE = (
     "whole small test|^typical test,|check_operation|^(up|down)load, (16|256) MiB|^assert.*16 MiB"
     "|matrix product|first download|with cuda_stream"
 )
-PACKAGES = "cuda-.*|numpy|pytest.*|hypothesis|ml.dtypes|cupy.*|torch|jax|triton|numba.*|nvidia-cuda-nvrtc.*"
+PACKAGES = (
+    "cuda-.*|numpy|pytest.*|hypothesis|ml.dtypes|cupy.*|torch|jax|triton|numba.*"
+    "|nvidia-cuda-nvrtc.*"
+)
 NO_GPU = 3
 DESCRIBE = f"""
 import devarray

@@ -52,6 +52,7 @@ _NO_SWITCH: Any = _NoSwitch()
 class Gpu:
     """A device's primary context, and the private stream that carries devarray's own work."""
 
+    @relaxed
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.handle = ok(cu.cuDevicePrimaryCtxRetain(ordinal))

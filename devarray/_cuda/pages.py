@@ -7,7 +7,7 @@ from cuda.bindings import driver as cu
 from cuda.core import Buffer, MemoryResource
 
 from devarray._cuda.devices import Gpu
-from devarray._cuda.driver import ok
+from devarray._cuda.driver import ok, relaxed
 
 PAGE = 2 << 20
 
@@ -51,11 +51,7 @@ class Pages(MemoryResource):  # type: ignore[misc]
         for mapping in self.mappings.pop(int(ptr)):
             ok(cu.cuMemUnmap(*mapping))
         self._retired.append((int(ptr), size))
-        self.trim(self._retire)
-
-    def trim(self, keep: int = 0) -> None:
-        """Give the oldest freed addresses back, down to `keep` bytes."""
-        while sum(size for _, size in list(self._retired)) > keep:
+        while sum(size for _, size in list(self._retired)) > self._retire:
             try:
                 oldest = self._retired.popleft()
             except IndexError:  # another thread has taken it
@@ -70,6 +66,7 @@ def has_pages(gpu: Gpu) -> bool:
     )
 
 
+@relaxed
 def can_reserve(size: int) -> bool:
     status, base = cu.cuMemAddressReserve(size, PAGE, 0, 0)
     if not status:

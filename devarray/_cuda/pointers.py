@@ -17,6 +17,7 @@ class Residence(NamedTuple):
     ordinal: int | None
     start: int
     end: int
+    mapped: bool  # false for an address that is only reserved
 
 
 _NAMES = "MEMORY_TYPE", "IS_MANAGED", "MAPPED", "DEVICE_ORDINAL", "RANGE_START_ADDR", "RANGE_SIZE"
@@ -28,6 +29,4 @@ def residence_of(address: int) -> Residence:
     values = ok(cu.cuPointerGetAttributes(len(_ATTRIBUTES), _ATTRIBUTES, address))
     memory_type, managed, mapped, ordinal, start, size = map(int, values)
     kind = MANAGED if managed else _KINDS.get(memory_type, CUDA)
-    if kind == CUDA and not mapped:  # only reserved, so a device can use it no more than the host's
-        kind = CPU
-    return Residence(kind, ordinal, start, start + size)
+    return Residence(kind, ordinal, start, start + size, bool(mapped))

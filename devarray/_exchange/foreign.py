@@ -22,7 +22,7 @@ class Foreign(NamedTuple):
 def locate(foreign: Foreign, error: type[Exception]) -> Residence:
     """Where the memory is, or `error`. The device of memory that is on none is the producer's."""
     if not foreign.layout.nbytes:
-        return Residence(CUDA, foreign.ordinal, 0, 0)
+        return Residence(CUDA, foreign.ordinal, 0, 0, False)
     start_driver()
     residence = residence_of(foreign.address)
     if residence.kind == CPU:
@@ -33,13 +33,11 @@ def locate(foreign: Foreign, error: type[Exception]) -> Residence:
     return residence if residence.kind == CUDA else residence._replace(ordinal=foreign.ordinal)
 
 
-def require_within(
-    foreign: Foreign, start: int, end: int, all_mapped: bool, error: type[Exception]
-) -> None:
-    layout = foreign.layout
+def require_within(foreign: Foreign, residence: Residence, error: type[Exception]) -> None:
+    layout, start, end = foreign.layout, residence.start, residence.end
     low, high = foreign.address + layout.low, foreign.address + layout.high
     # For a growing virtual-memory segment, the driver's range includes unmapped addresses.
-    if low < start or end < high or not (all_mapped or residence_of(high - 1).kind != CPU):
+    if low < start or end < high or (residence.mapped and not residence_of(high - 1).mapped):
         raise error(
             f"{layout} with strides {layout.strides} covers bytes {low - start} to {high - start} "
             f"of an allocation of {end - start} bytes; the producer's shape, strides or pointer is "

@@ -68,7 +68,7 @@ def place(pages: Pages, plan: Plan) -> Block:
     except CudaError:
         raise OutOfAddresses(
             f"the far-apart layout needs {addresses >> 30:,} GiB of addresses for {layout}, and "
-            "the driver has too few left"
+            "the driver has too few left; devarray.check() releases those of dropped arrays"
         ) from None
     start, slot = int(buffer.handle) + lead, _slot(width, layout.dtype.itemsize)
     aliases = defaultdict(list)
@@ -82,8 +82,7 @@ def place(pages: Pages, plan: Plan) -> Block:
     for group in groups:
         pages.map(buffer, PAGE, [start + page * PAGE for page in group])
     block = Block(plan, Placement(CUDA), buffer, int(buffer.handle), start + plan.lead)
-    # Addresses run out too, so the quarantine counts a GiB of them as a MiB of memory.
-    block.size = max(len(groups) * PAGE, addresses >> 10)
+    block.size = len(groups) * PAGE
     if plan.has_guards:
         pattern = gap_pattern(layout)
         block.gaps = [

@@ -38,7 +38,6 @@ from devarray._memory.quarantine import Quarantine
 Values = np.ndarray | bytes | None
 UNFILLED = b""
 
-_POOL_KEEPS = 30 << 20  # of its free memory after a check; slabs' unused slots are 18 MiB at most
 # A caller may keep a pointer, so this many older blocks are checked after each test too, and
 # their contents up to this size.
 _RECENT, _RECENT_CONTENTS = 64, 1 << 20
@@ -89,7 +88,7 @@ class Heap:
         try:
             with gpu.scope():
                 block = self.placements.place(plan, resource)
-                if plan.is_one_copy and data is not UNFILLED:
+                if block.plan.is_one_copy and data is not UNFILLED:
                     gpu.send(block.start, plan.elements(data).join(block.guards))
                 elif plan.layout.nbytes:
                     self._write_in_parts(block, data)
@@ -106,16 +105,23 @@ class Heap:
 
     @relaxed
     def _write_in_parts(self, block: Block, values: np.ndarray | bytes) -> None:
-        if block.plan.has_guards and not block.gaps:
-            block.gaps = guards.gaps(block.layout)
-        for span in block.guard_spans:
-            self.gpu.send(block.address + span.offset, span.pattern)
-        for span in block.gaps:
-            damage.write(self.gpu, block, span)
-        if isinstance(values, np.ndarray):
-            copies.upload(self.gpu, block.address, block.layout, values, held=bool(waits.holds))
-        elif values:
-            self._fill(block, values)
+        gpu, layout = self.gpu, block.layout
+        try:
+            if block.plan.has_guards and not block.gaps:
+                block.gaps = guards.gaps(layout)
+            for span in block.guard_spans:
+                gpu.send(block.address + span.offset, span.pattern)
+            for span in block.gaps:
+                damage.write(gpu, block, span)
+            if isinstance(values, np.ndarray):
+                copies.upload(gpu, block.address, layout, values, held=bool(waits.holds))
+            elif values:
+                self._fill(block, values)
+            else:
+                gpu.queued[object()] = None  # the pool's allocation itself must be waited for
+        except BaseException:
+            block.owner = None  # now, and not whenever the traceback goes
+            raise
 
     def _fill(self, block: Block, pattern: bytes) -> None:
         """Queue a pattern for the elements of a block, and nothing between them."""
@@ -133,6 +139,7 @@ class Heap:
                 heap._release_all(functools.partial(heap._quarantine.older, spare_closed=False))
                 heap.give_back()
 
+    @relaxed
     def _explain(self, error: Exception, layout: Layout) -> Exception:
         if isinstance(error, OutOfMemoryError | LayoutError):
             return error
@@ -303,9 +310,8 @@ class Heap:
         return recent + list(self._fresh)
 
     def made_by(self, test: str) -> list[Block]:
-        """The memory that the latest test allocated and that has not been released."""
-        blocks = list(self._of_test) if test == self._test else []
-        return [block for block in blocks if block.size and not block.placement.borrowed]
+        """The blocks of the latest test that have not been released."""
+        return list(self._of_test) if test == self._test else []
 
     def live_sizes(self) -> list[int]:
         owned = [block for block in list(self._blocks.values()) if not block.placement.borrowed]
@@ -317,8 +323,14 @@ class Heap:
         """An array has let go of its lease. If that was the last, nothing may use the memory."""
         if block.exported:
             waits.release_holds()
-        if block.is_live or waits.is_capturing(self.gpu, stream.handle):
+        if waits.is_capturing(self.gpu, stream.handle):
             return  # it is only a drop
+        # Arrays that borrowed it through another library have its lease until they are released.
+        while block.is_live and (borrowers := self._quarantine.borrowers_of(block)):
+            waits.for_all_devices()
+            self._release(borrowers)
+        if block.is_live:
+            return
         is_small = block.plan.has_guards and block.size <= self._quarantine.limit
         if not (block.exported or block.placement.may_wait):
             self._release([block])
@@ -328,7 +340,9 @@ class Heap:
         elif block.exported:
             waits.for_all_devices()
             self._poison(block)
-            self._tidy(stream, self._quarantine.limit)
+            self._quarantine.admit()
+            if self._quarantine.size > self._quarantine.limit:
+                self._sweep(stream, [b for b in self._quarantine.older() if b is not block])
 
     @relaxed
     @locked
@@ -352,13 +366,17 @@ class Heap:
         if quarantine.unused:
             self._release(list(quarantine.unused))
         due = list(quarantine.prompt) if prompt else []
-        if not (due or quarantine.size > limit):
-            return
+        if quarantine.size > limit:
+            due += quarantine.older()
+        if due:
+            self._sweep(stream, due)
+
+    def _sweep(self, stream: StreamRef, blocks: list[Block]) -> None:
+        """Wait and release, unless that would end a hold or a capture that we can see."""
         is_holding = any(hold.in_force for hold in waits.holds[:])
         if not is_holding and not waits.is_capturing(self.gpu, stream.handle):
-            due += quarantine.older(spare_closed=True) if quarantine.size > limit else []
             waits.for_all_devices()
-            self._release(due)
+            self._release(blocks)
 
     def wait(self, stream: StreamRef, wait_for: int) -> None:
         """A wait that the caller asked for, after which dropped memory may go."""
@@ -380,7 +398,7 @@ class Heap:
         while True:
             blocks = choose()
             waits.for_all_devices()
-            self._release(blocks, _POOL_KEEPS)
+            self._release(blocks, is_last=True)
             # A producer or a caller's resource may have kept further arrays alive.
             if not (self._quarantine.dropped and any(block.placement.may_wait for block in blocks)):
                 return
@@ -389,17 +407,16 @@ class Heap:
     def give_back(self) -> None:
         """Give the driver all memory that no block uses. Call it after a wait for the device."""
         with self.gpu.scope():
-            self.placements.forget_slabs()
-            self.placements.trim(0)
+            self.placements.give_back()
 
     @relaxed
-    def _release(self, blocks: list[Block], pool_keeps: int | None = None) -> None:
-        """Check and free blocks whose leases died before the last wait, or that need no wait."""
+    def _release(self, blocks: list[Block], is_last: bool = False) -> None:
+        """Check and free blocks whose leases died before the last wait, or that need no wait.
+
+        `is_last` says that no more allocations are expected soon, as at the end of a test.
+        """
         with self.gpu.scope():
-            # Outside the lock, because a Buffer, a producer or a stream may run the caller's code.
-            for block in self._take_out(blocks):
-                block.owner = block.stream = block.contents = block.lease = None
-            self.placements.trim(pool_keeps or self.gpu.memory // 8)
+            self.placements.free(self._take_out(blocks), is_last)
 
     @locked
     def _take_out(self, blocks: list[Block]) -> list[Block]:

@@ -21,6 +21,7 @@ from devarray._settings import ON, STRICT, STRICT_START
 
 # A slab is a Buffer that small blocks of one size class share. It goes with the last of them.
 _SLAB, _MOST_SLOTS = 512 << 10, 32
+_POOL_KEEPS = 30 << 20  # after a test; slabs' unused slots are 18 MiB more at most
 _MOST_STRICT_ARRAYS, _MOST_RETIRED = 1024, 128
 # The unmapped addresses on either side of a strict array. Windows, WSL and Jetson have only 1 TiB.
 _WIDE_MARGIN, _NARROW_MARGIN = 8 << 30, 64 << 20
@@ -44,14 +45,22 @@ class _PlainMemory(MemoryResource):  # type: ignore[misc]
 PLAIN_MEMORY = _PlainMemory()
 
 
+def _default_pool(gpu: Gpu) -> DeviceMemoryResource | None:
+    """cuda.core gives only the current pool. If a library has set its own, it may destroy it."""
+    if not gpu.has("MEMORY_POOLS_SUPPORTED"):
+        return None
+    current, default = cu.cuDeviceGetMemPool(gpu.ordinal), cu.cuDeviceGetDefaultMemPool(gpu.ordinal)
+    return DeviceMemoryResource(gpu.ordinal) if int(ok(current)) == int(ok(default)) else None
+
+
 class Placements:
     """One device's sources of memory. Every method needs the device current."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        has_pool = gpu.has("MEMORY_POOLS_SUPPORTED")
-        self._pool = DeviceMemoryResource(gpu.ordinal) if has_pool else None
-        self._usual = Placement(CUDA, may_wait=not has_pool)
+        self._pool = _default_pool(gpu)
+        self._pool_has = 0  # at most this many bytes that we have freed
+        self._usual = Placement(CUDA, may_wait=self._pool is None)
         self._plain = Placement(CUDA, PLAIN_MEMORY, may_wait=True)
         # The slots that no block has had yet, by resource and size class: a slab and an address.
         self._slots: defaultdict[tuple[object, int], list[tuple[Buffer, int]]] = defaultdict(list)
@@ -80,12 +89,13 @@ class Placements:
             return Block(plan, Placement(CUDA), None, 0, 0)
         is_far_apart = plan.alignment is Alignment.FAR_APART
         if plan.checks in (STRICT, STRICT_START):
-            if is_ours and not is_far_apart:
+            if wants_pages := is_ours and not is_far_apart:
                 with contextlib.suppress(CudaError):  # addresses can run out before memory does
                     if self._has_strict_budget():
                         return self._at_edge(plan, resource)
-                self.fallbacks += 1
-            return self.place(Plan(plan.layout, ON, plan.alignment), resource)
+            block = self.place(Plan(plan.layout, ON, plan.alignment), resource)
+            self.fallbacks += wants_pages
+            return block
         if is_far_apart:
             return self._in_far_apart_pages(plan, is_ours)
         if not is_ours:
@@ -123,7 +133,7 @@ class Placements:
         buffer, base, start = self._buffer(
             resource, plan.size, plan.lead if plan.has_guards else None
         )
-        kind, ordinal, _, _ = residence_of(start)
+        kind, ordinal, *_ = residence_of(start)
         if getattr(resource, "is_managed", False):  # some drivers call a managed pool pinned
             kind = MANAGED
         if kind == CUDA and ordinal != self._gpu.ordinal:
@@ -147,6 +157,7 @@ class Placements:
         budget = min(_MOST_STRICT_ARRAYS, self._gpu.memory // 4 // PAGE)
         return self._has_pages and len(self._strict.mappings) < budget
 
+    @relaxed
     def _at_edge(self, plan: Plan, resource: MemoryResource | None) -> Block:
         """At the end or the start of pages of its own, with unmapped addresses all around."""
         size = round_up(plan.size, PAGE)
@@ -158,6 +169,7 @@ class Placements:
             plan, Placement(CUDA, resource, prompt=True), buffer, int(buffer.handle), start
         )
 
+    @relaxed
     def _in_far_apart_pages(self, plan: Plan, is_ours: bool) -> Block:
         if not is_ours:
             raise LayoutError("the far-apart layout maps pages of its own; pass no memory_resource")
@@ -165,14 +177,26 @@ class Placements:
             raise LayoutError("the far-apart layout needs virtual memory, which this device lacks")
         return far_apart.place(self._far_apart, plan)
 
-    def forget_slabs(self) -> None:
-        """Let each slab go with its last block, although it has unused slots."""
-        self._slots.clear()
+    def free(self, blocks: list[Block], is_last: bool) -> None:
+        """Not under the lock: a Buffer, a producer or a stream may run the caller's code."""
+        for block in blocks:
+            if block.placement is self._usual:
+                self._pool_has += block.plan.slot or block.size
+            block.owner = block.stream = block.contents = block.lease = None
+        # The pool keeps all that is freed, which other processes may need.
+        if is_last and self._pool_has > _POOL_KEEPS:
+            self._trim(0)
+        elif self._pool_has > self._gpu.memory // 8:
+            self._trim(self._gpu.memory // 8)
 
-    def trim(self, keep: int) -> None:
-        """Have the pool give the system all but `keep` bytes of what it has free."""
+    def give_back(self) -> None:
+        """Let each slab go with its last block, even with unused slots, and empty the pool."""
+        self._slots.clear()
+        self._trim(0)
+
+    def _trim(self, keep: int) -> None:
+        self._pool_has = keep
         if self._pool:
+            self._gpu.flush()  # a free counts once it has run
             used = self._pool.attributes.used_mem_current
-            if self._pool.attributes.reserved_mem_current > used + keep:
-                self._gpu.flush()  # a free counts once it has run
-                ok(cu.cuMemPoolTrimTo(self._pool.handle, used + keep))
+            ok(cu.cuMemPoolTrimTo(self._pool.handle, used + keep))

@@ -58,12 +58,18 @@ class Quarantine:
             self._lent.difference_update(block.base for block in blocks)
 
     @locked
+    def borrowers_of(self, lender: Block) -> list[Block]:
+        self.admit()
+        start = lender.address + lender.layout.low
+        return [block for block in self.prompt if block.placement.borrowed and block.base == start]
+
+    @locked
     def everything(self) -> list[Block]:
         self.admit()
         return list(self.blocks)
 
     @locked
-    def older(self, spare_closed: bool) -> list[Block]:
+    def older(self, spare_closed: bool = True) -> list[Block]:
         """All but the latest that fit. Closed ones come last, as no caller may be using them."""
         self.admit()
         older, room = dict(self.blocks), self.limit * 3 // 4

@@ -196,7 +196,7 @@ class AfterTest:
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         """Free the arrays that pytest kept until now, before the next test needs the memory."""
         instance, self.instance = self.instance, None
-        if self.run.ruined_by or not _runner.survivors(nodeid):
+        if self.run.ruined_by or not _runner.release_dropped(nodeid):
             return
         forget_attributes(instance)
         if self.raised:
@@ -205,7 +205,7 @@ class AfterTest:
             gc.collect()
             _runner.release_memory()
         else:
-            _runner.survivors(nodeid)
+            _runner.release_dropped(nodeid)
 
 
 def _has_no_teardown(fixture: pytest.FixtureDef) -> bool:

@@ -89,7 +89,9 @@ class LeakCheck:
                 item.ihook.pytest_runtest_logreport(report=report)
 
     def _survivors(self, item: pytest.Item) -> dict[int, str]:
-        return {} if self.run.ruined_by else _runner.survivors(item.nodeid)
+        if self.run.ruined_by or not _runner.release_dropped(item.nodeid):
+            return {}
+        return _runner.survivors(item.nodeid)
 
     def _leaks(self, item: pytest.Item) -> str:
         forget_attributes(self.instance)

@@ -112,6 +112,7 @@ class Device:
         self.free = dict.fromkeys(Kind, capacity)
         self.pools: list[Pool] = []
         self.default_pools = {kind: Pool(self, kind) for kind in Kind}
+        self.current_pool = self.default_pools[Kind.DEVICE]
 
     def allocate(self, size: int, kind: Kind, owner: "Context | Pool | None") -> Region:
         capacity = _rounded(size)

@@ -34,8 +34,16 @@ def _placement(d: Driver, allocation_type: int, location: int) -> tuple[Device, 
     return device, Kind.MANAGED if allocation_type == _MANAGED else kind
 
 
-def cuDeviceGetMemPool(d: Driver, out: int, device: Int) -> None:
+def cuDeviceGetDefaultMemPool(d: Driver, out: int, device: Int) -> None:
     put64(out, d.handle(d.device(device).default_pools[Kind.DEVICE]))
+
+
+def cuDeviceGetMemPool(d: Driver, out: int, device: Int) -> None:
+    put64(out, d.handle(d.device(device).current_pool))
+
+
+def cuDeviceSetMemPool(d: Driver, device: Int, pool: int) -> None:
+    d.device(device).current_pool = d.lookup(pool, Pool)
 
 
 def cuMemGetMemPool(d: Driver, out: int, location: int, allocation_type: Int) -> None:
@@ -43,7 +51,6 @@ def cuMemGetMemPool(d: Driver, out: int, location: int, allocation_type: Int) ->
     put64(out, d.handle(device.default_pools[kind]))
 
 
-cuDeviceGetDefaultMemPool = cuDeviceGetMemPool
 cuMemGetDefaultMemPool = cuMemGetMemPool
 
 
@@ -54,6 +61,8 @@ def cuMemPoolCreate(d: Driver, out: int, properties: int) -> None:
 def cuMemPoolDestroy(d: Driver, handle: int) -> None:
     pool = d.lookup(handle, Pool)
     require(pool is not pool.device.default_pools[pool.kind])
+    if pool is pool.device.current_pool:
+        pool.device.current_pool = pool.device.default_pools[Kind.DEVICE]
     d.forget(pool).trim(0)
 
 
@@ -110,7 +119,7 @@ def cuMemAllocFromPoolAsync(d: Driver, out: int, size: int, pool_handle: int, ha
 
 
 def cuMemAllocAsync(d: Driver, out: int, size: int, stream: int) -> None:
-    pool = d.devices[d.stream(stream).context.ordinal].default_pools[Kind.DEVICE]
+    pool = d.devices[d.stream(stream).context.ordinal].current_pool
     cuMemAllocFromPoolAsync(d, out, size, d.handle(pool), stream)
 
 
