@@ -175,7 +175,9 @@ class DeviceArray:
                 start, end = ours.address + ours.layout.low, ours.address + ours.layout.high
                 place = place._replace(kind=ours.placement.kind, start=start, end=end)
             foreign.require_within(memory, place, error)
-        placement = Placement(memory.kind or place.kind, borrowed=True, may_wait=True, prompt=True)
+        placement = Placement(
+            memory.kind or place.kind, borrowed=True, may_wait=True, due_at_wait=True
+        )
         owner = producer if layout.nbytes else None
         block = Block(
             Plan(layout, _settings.OFF), placement, owner, place.start, address + layout.low

@@ -25,7 +25,7 @@ class Placement:
     resource: Any = None  # the `memory_resource=` that gives more of it
     borrowed: bool = False
     may_wait: bool = False  # freeing it may wait for the device, or run the caller's code
-    prompt: bool = False  # once dropped, it goes at the caller's next wait for the device
+    due_at_wait: bool = False  # once dropped, it goes at the caller's next wait for the device
 
 
 class LeaseRef(weakref.ref):

@@ -222,7 +222,7 @@ class Heap:
             move = relaxed(move)  # another stream may be capturing
         with self.gpu.scope():
             result = move(self.gpu, *args)
-        self._tidy(stream, self._quarantine.limit, prompt=wait_for == WHOLE_DEVICE)
+        self._tidy(stream, self._quarantine.limit, device_is_idle=wait_for == WHOLE_DEVICE)
         return result
 
     def read(
@@ -334,7 +334,7 @@ class Heap:
         is_small = block.plan.has_guards and block.size <= self._quarantine.limit
         if not (block.exported or block.placement.may_wait):
             self._release([block])
-        elif block.placement.prompt or not is_small:
+        elif block.placement.due_at_wait or not is_small:
             waits.for_all_devices()  # work that was queued before close() is legal
             self._release([block])
         elif block.exported:
@@ -358,14 +358,14 @@ class Heap:
         self.gpu.flush()
         block.contents, block.closed = closed, True
 
-    def _tidy(self, stream: StreamRef, limit: int, prompt: bool = False) -> None:
-        """Free what needs no wait. Release the older blocks if over `limit`, and `prompt` ones."""
+    def _tidy(self, stream: StreamRef, limit: int, device_is_idle: bool = False) -> None:
+        """Release what needs no wait, what is due, and the older blocks if over `limit`."""
         quarantine = self._quarantine
         if quarantine.dropped:
             quarantine.admit()
         if quarantine.unused:
             self._release(list(quarantine.unused))
-        due = list(quarantine.prompt) if prompt else []
+        due = list(quarantine.due_at_wait) if device_is_idle else []
         if quarantine.size > limit:
             due += quarantine.older()
         if due:
@@ -381,7 +381,7 @@ class Heap:
     def wait(self, stream: StreamRef, wait_for: int) -> None:
         """A wait that the caller asked for, after which dropped memory may go."""
         waits.for_stream(self.gpu, wait_for)
-        self._tidy(stream, self._quarantine.limit, prompt=wait_for == WHOLE_DEVICE)
+        self._tidy(stream, self._quarantine.limit, device_is_idle=wait_for == WHOLE_DEVICE)
 
     def drain(self) -> bool:
         """Wait for every device and release the whole quarantine. False during a graph capture."""

@@ -166,7 +166,7 @@ class Placements:
         self._strict.map(buffer, size, [first], for_peers=resource is PLAIN_MEMORY)
         start = first if plan.checks == STRICT_START else first + size - plan.size
         return Block(
-            plan, Placement(CUDA, resource, prompt=True), buffer, int(buffer.handle), start
+            plan, Placement(CUDA, resource, due_at_wait=True), buffer, int(buffer.handle), start
         )
 
     @relaxed

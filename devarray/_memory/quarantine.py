@@ -23,7 +23,7 @@ class Quarantine:
         self.dropped: deque[LeaseRef] = deque()  # leases that have died, and wait for `admit`
         self.blocks: dict[Block, int] = {}  # oldest first, with the bytes that each counts for
         self.unused: set[Block] = set()  # those that need no wait: their addresses never left
-        self.prompt: set[Block] = set()  # those that go at the caller's next wait for the device
+        self.due_at_wait: set[Block] = set()  # those that go at the next wait for the device
         self._lent: set[int] = set()  # the producers' allocations that have been counted
 
     @locked
@@ -35,8 +35,8 @@ class Quarantine:
                 placement, size = block.placement, block.size
                 if not (block.exported or placement.may_wait):
                     self.unused.add(block)
-                elif placement.prompt:
-                    self.prompt.add(block)
+                elif placement.due_at_wait:
+                    self.due_at_wait.add(block)
                     size = self._once(block) if placement.borrowed else size
                 self.blocks[block] = size = size + self._share
                 self.size += size
@@ -51,7 +51,7 @@ class Quarantine:
     def remove(self, blocks: list[Block]) -> None:
         """Needs the lock."""
         self.unused.difference_update(blocks)
-        self.prompt.difference_update(blocks)
+        self.due_at_wait.difference_update(blocks)
         removed = sum(map(self.blocks.pop, blocks, itertools.repeat(0)))
         self.size = self.size - removed if self.blocks else 0  # which also mends it after Ctrl-C
         if self._lent:
@@ -61,7 +61,7 @@ class Quarantine:
     def borrowers_of(self, lender: Block) -> list[Block]:
         self.admit()
         start = lender.address + lender.layout.low
-        return [block for block in self.prompt if block.placement.borrowed and block.base == start]
+        return [b for b in self.due_at_wait if b.placement.borrowed and b.base == start]
 
     @locked
     def everything(self) -> list[Block]:
