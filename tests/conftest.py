@@ -1,5 +1,6 @@
 import ctypes.util
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -10,9 +11,17 @@ from devarray._cuda.system import DRIVER_NAME
 
 _TESTS = Path(__file__).resolve().parent
 
+# Compiling the simulator's library is a quarter of a child's start, so the first build is kept.
+_CACHING_COMPILER = """
+case "$*" in *shim.c) ;; *) exec {cc} "$@" ;; esac
+for word; do output=$last; last=$word; done
+[ -e "$0.so" ] && exec cp "$0.so" "$output"
+{cc} "$@" && cp "$output" "$0.$$" && mv "$0.$$" "$0.so"
+"""
+
 
 @pytest.fixture(autouse=True, scope="session")
-def _children():
+def _children(tmp_path_factory):
     """Child processes get this devarray, its defaults, `support`, and no other pytest plugin."""
     # Absolute, because children start in other folders.
     path = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
@@ -27,6 +36,11 @@ def _children():
         patch.setenv("PYTHONIOENCODING", "utf-8")
         patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
         patch.setenv("PYTEST_PLUGINS", "devarray.pytest_plugin")
+        patch.setenv("OPENBLAS_NUM_THREADS", "1")  # its threads spin as NumPy is imported
+        if sys.platform != "win32":
+            script = tmp_path_factory.mktemp("compiler") / "cc.sh"
+            script.write_text(_CACHING_COMPILER.format(cc=os.environ.get("CC") or "cc"))
+            patch.setenv("CC", shlex.join(["sh", str(script)]))
         yield
 
 

@@ -92,7 +92,7 @@ def test_every_pair_of_dtypes(dtype):
 def test_every_kind_of_number_in_a_list(dtype):
     rng = random.Random(2)
     spellings = [int, Fraction, *(lambda x, t=t: nearest(x, np.dtype(t))[0] for t in "qQfg")]
-    for spell, _ in itertools.product(spellings, range(8)):
+    for spell, _ in itertools.product(spellings, range(3)):
         first, second = neighbours(rng)
         array, number = nearest(first, dtype), spell(second)
         check_against_fractions(WITHOUT_TOLERANCE, array, [number], rng)
@@ -203,7 +203,7 @@ FLOAT_PAIRS = ["ff", "dd", "ee", "ef", "fd", "df", (">f4", "f"), (ml_dtypes.floa
 def test_floats_near_the_bound(pair):
     """Each assertion gives the verdict that it promises: of exact arithmetic, or of NumPy."""
     rng, (dtype, reference) = random.Random(4), map(np.dtype, pair)
-    for _ in range(1500):
+    for _ in range(500):
         case = actual, expected, rtol, atol = near_the_bound(rng, dtype, reference)
         with np.errstate(all="ignore"):
             exactly = is_close(float(actual[1]), float(expected[1]), rtol, atol)

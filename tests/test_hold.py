@@ -220,7 +220,8 @@ def test_a_failure_is_not_buried_under_the_warning(cuda_stream):
         raise KeyError
 
 
-def test_a_finalizer_may_read_at_any_point_of_a_hold(cuda_stream):
+def test_a_finalizer_may_read_at_any_point_of_a_hold(cuda_stream, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # hundreds of grace periods
     other, count, reached = DeviceArray.zeros(4, "u1"), 0, True
 
     def use():

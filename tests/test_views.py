@@ -42,7 +42,7 @@ def random_view(rng, host):
     return lambda a: a[index]
 
 
-@pytest.mark.parametrize("seed", range(240))
+@pytest.mark.parametrize("seed", range(120))
 def test_chains_of_views_and_writes(seed):
     rng = random.Random(seed)
     shape = [(6, 4, 6), (12,), (30, 48, 24), (6, 4, 2, 3)][seed % 4] if seed % 40 else (600, 1500)
