@@ -278,6 +278,63 @@ def test_where_cupy_differs_from_numpy(cp):
         cp.asarray(np.array([None]))
 
 
+# In each, `h` is a forgotten upload. CuPy raises whatever its code happens to.
+FORGOTTEN = """
+    xp.concatenate([a, h]); xp.stack((h, a)); np.concatenate([a, h]); xp.where(a > 1, a, h);
+    xp.dot(a, h); a.dot(h); a @ h; xp.outer(h, a); xp.linalg.solve(xp.eye(3), h); xp.linalg.norm(h);
+    xp.fft.fft(h); xp.sort(h); xp.sin(h); a.clip(h, None); xp.searchsorted(a, h); xp.isin(a, h);
+    xp.extract(a > 1, h); xp.broadcast_to(h, (2, 3)); xp.ascontiguousarray(h); xp.array([a, h]);
+    xp.full(3, h); xp.full_like(a, h); xp.copyto(a, h); xp.copyto(a, 1, where=h); xp.add(a, a, h);
+    xp.sum(xp.eye(3), 0, out=h); xp.add.at(h, [0], 1); xp.random.shuffle(h); a[:] = h; a[...] = h;
+    a.real = h; a.fill(h)
+"""
+
+
+@pytest.mark.parametrize("statement", [statement.strip() for statement in FORGOTTEN.split(";")])
+def test_a_forgotten_upload_is_refused(cp, statement):
+    ours = cp.__name__ == "devarray.cupy"
+    remedy = r"upload it with cp\.asarray|assign a device array" if ours else None
+    for host in (np.ones(3), [1.0, 1.0, 1.0]):
+        with pytest.raises((TypeError, ValueError) if ours else Exception, match=remedy):
+            exec(statement, {"xp": cp, "np": np, "a": cp.ones(3), "h": host})
+
+
+TAKEN_FROM_THE_HOST = """
+    xp.hstack([a, h]); xp.append(a, h); xp.einsum("i,i", a, h); xp.allclose(a, h); xp.diff(h);
+    xp.average(a, weights=h); xp.tile(h, 2); xp.atleast_2d(h); xp.zeros_like(h); xp.add.outer(a, h);
+    xp.take(a, i); a[i]; a.compress(h > 1); xp.extract(h > 1, a); xp.pad(a, [1, 2]);
+    xp.delete(a, i); xp.tensordot(a, a, ([0], [0])); a < h[0, ...]; h[0] < a; h[0] * a;
+    xp.full(2, h[:1]); (a.__setitem__(i, h[:2]), a)[1]; (a.__setitem__(..., h[0, ...]), a)[1]
+"""
+
+
+@pytest.mark.parametrize("expression", [part.strip() for part in TAKEN_FROM_THE_HOST.split(";")])
+def test_what_cupy_uploads_may_be_on_the_host(cp, expression):
+    names = {"h": np.arange(1.0, 4), "i": np.array([2, 0])}
+    result = eval(expression, {"xp": cp, "a": cp.ones(3), **names})
+    assert type(result) is cp.ndarray
+    same(result.get(), np.asarray(eval(expression, {"xp": np, "a": np.ones(3), **names})))
+
+
+def test_functions_that_only_call_a_method_leave_host_arrays_on_the_host(cp):
+    same(cp.transpose(HOST), HOST.T)
+    same(cp.sum(HOST, 0), HOST.sum(0))
+    same(cp.dot(HOST, HOST.T), HOST @ HOST.T)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "a + np.array(1)", "xp.add(a, 1, where=a > 0)", "np.insert(a, 0, 1)", "np.spacing(a)",
+        "a.take(a, mode='clip')", "a.astype('f', casting='unsafe')", "range(a[0])", "a.flat[a]",
+        "xp.zeros_like([1])", "xp.sum([1])", "xp.random.default_rng().beta(np.ones(2), 1)",
+    ],
+)  # fmt: skip
+def test_what_only_numpy_takes_is_refused(cp, expression):
+    with pytest.raises((TypeError, IndexError, AttributeError)):
+        eval(expression, {"xp": cp, "np": np, "a": cp.arange(3)})
+
+
 def test_half_floats_add_up_in_float32(cp):
     ones = cp.ones((4096, 2), "e")
     out = cp.empty(2, "e")
@@ -466,6 +523,24 @@ def test_random(cp):
     array = cp.arange(100)
     cp.random.shuffle(array)
     assert array.tolist() != sorted(array.tolist()) == list(range(100))
+
+
+def test_generators_are_cupys_types(cp):
+    assert type(cp.random.default_rng(1).bit_generator) is cp.random.XORWOW
+    for kind in (cp.random.XORWOW, cp.random.MRG32k3a, cp.random.Philox4x3210):
+        bits = kind(1)
+        assert isinstance(bits, cp.random.BitGenerator)
+        assert not isinstance(bits, np.random.BitGenerator)
+        assert cp.random.default_rng(bits).bit_generator is bits
+        (seed,) = bits._seed_seq.spawn(1)  # as Dask does for each chunk
+        first, second = (cp.random.Generator(kind(seed)).random(3) for _ in range(2))
+        same(first.get(), second.get())
+
+
+def test_profile_marks_can_be_made(cp):
+    nvtx = cp.cuda.nvtx
+    nvtx.RangePush("outer"), nvtx.RangePushC("inner", 0xFF00FF00), nvtx.Mark("here", id_color=1)
+    nvtx.RangePop(), nvtx.RangePop()
 
 
 def test_the_current_stream_is_per_thread(cp):
@@ -782,7 +857,8 @@ def test_runtime_and_device_queries(cp, cuda_device):
     assert 0 < device.mem_info[0] <= runtime.memGetInfo()[1] == properties["totalGlobalMem"]
     assert runtime.driverGetVersion() // 1000 >= runtime.runtimeGetVersion() // 1000 >= 12
     assert device.attributes["WarpSize"] == properties["warpSize"] == 32
-    assert runtime.deviceGetAttribute(runtime.cudaDevAttrComputeCapabilityMajor, 0) == major
+    assert runtime.deviceGetAttribute(runtime.cudaDevAttrWarpSize, 0) == 32
+    assert runtime.deviceGetAttribute(75, 0) == major  # CuPy has no name for this one
     with pytest.raises(runtime.CUDARuntimeError, match="cudaErrorInvalidDevice") as error:
         runtime.setDevice(99)
     assert error.value.status == 101

@@ -24,7 +24,7 @@ NEEDS_THE_LIBRARY = """
 def test_as_cupy(run_pytest, pytester, workers, tmp_path, monkeypatch):
     (tmp_path / "cupy.py").write_text("raise SystemExit('the real one')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    pytester.makeconftest("import cupy; assert cupy.__name__ == 'devarray.cupy'")
+    pytester.makeconftest("import cupy; assert cupy.__name__ == 'cupy' and cupy.stand_in")
     source = """
         import importlib.util, subprocess, sys
         import cupy.cuda.runtime, cupy.linalg, cupy.testing
@@ -60,6 +60,8 @@ def test_as_cupy_leaves_no_trace_and_refuses_to_come_second(pytester):
         options = ["--devarray-as-cupy", "-Wignore"]
         assert pytest.main(options) == 0
         assert state() == before and "cupy.cuda" not in sys.modules
+        assert devarray.cupy.cuda.__name__ == "devarray.cupy.cuda"
+        assert devarray.cupy.ndarray.__module__ == "devarray.cupy"
         sys.modules["cupy"] = types.ModuleType("cupy")
         with contextlib.redirect_stderr(sys.stdout):
             assert pytest.main(options) == pytest.ExitCode.USAGE_ERROR

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-NUMBERS = frozenset(map(np.dtype, "?bhilqBHILQefdFD"))
+__tracebackhide__ = True
+_NUMBERS = frozenset(map(np.dtype, "?bhilqBHILQefdFD"))
 _USER_DEFINED = 2
 _SUMMING = re.compile("(sum|prod|reduce|reduceat|accumulate|trace)$")
 _AVERAGING = re.compile("(mean|average|std|var|norm|trapezoid)$")
@@ -18,7 +19,7 @@ _STORING = {"fill_diagonal": (1, "val"), "place": (2, "vals"), "put_along_axis":
 def supported(spelling: DTypeLike | None) -> np.dtype:
     """The dtype, if it is a number that GPUs have, one of ml_dtypes, or a record."""
     dtype = np.dtype(spelling)
-    if dtype in NUMBERS or dtype.isbuiltin == _USER_DEFINED:
+    if dtype in _NUMBERS or dtype.isbuiltin == _USER_DEFINED:
         return dtype
     if issubclass(dtype.type, np.void) and dtype.itemsize and not (dtype.shape or dtype.hasobject):
         return dtype
@@ -45,7 +46,6 @@ def cast(value: ArrayLike, dtype: np.dtype) -> np.ndarray:
 
 def compute(function: Callable, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Call NumPy's `function`, changed to give CuPy's values."""
-    __tracebackhide__ = True
     summing, dtype = _SUMMING.search(name), kwargs.get("dtype")
     casts_operands = kwargs.get("casting") == "unsafe" or (summing and not name.startswith("nan"))
     if name in _STORING and args:
@@ -114,7 +114,7 @@ def _elementwise(ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
     if values is None and kwargs.get("casting") == "unsafe":
         values = ufunc(*inputs, dtype=dtype, casting="unsafe")
     result = ufunc(*inputs, *outputs, **kwargs)
-    return result if values is None else _overwritten(result, values, kwargs.get("where", True))
+    return result if values is None else _overwritten(result, values)
 
 
 def _without_negative_powers(base: np.ndarray, exponent: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -144,12 +144,12 @@ _FLOAT_DIVISIONS: dict[np.ufunc, Callable] = {
 }
 
 
-def _overwritten(result: Any, values: Any, where: Any = True) -> Any:
+def _overwritten(result: Any, values: Any) -> Any:
     """NumPy's result, which has the right type and may be `out`, holding other values."""
     if isinstance(result, tuple):
-        return tuple(_overwritten(*pair, where) for pair in zip(result, values, strict=True))
+        return tuple(_overwritten(*pair) for pair in zip(result, values, strict=True))
     result = np.asarray(result)
     if result.dtype.kind in "iuf":
         values = np.real(values)  # NumPy has warned of this already
-    np.copyto(result, cast(values, result.dtype), where=where)
+    np.copyto(result, cast(values, result.dtype))
     return result

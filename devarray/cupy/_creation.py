@@ -10,9 +10,12 @@ from numpy.typing import DTypeLike
 from devarray import DeviceArray
 from devarray._extend import Shape, StreamLike, parse_shape
 from devarray.cupy import _host
-from devarray.cupy._arithmetic import NUMBERS, cast, supported
+from devarray.cupy._arithmetic import cast, supported
+from devarray.cupy._names import require_on_device
 from devarray.cupy._ndarray import array, ndarray, shaped_like
 from devarray.cupy._placement import create, on_device, order_of
+
+__tracebackhide__ = True
 
 
 def empty(shape: Shape, dtype: DTypeLike | None = float, order: str | None = "C") -> ndarray:
@@ -35,6 +38,8 @@ def full(
 ) -> ndarray:
     """An array of `fill_value`, which is cast and broadcast."""
     shape, value = parse_shape(shape), _host.download(fill_value)
+    if np.size(value) != 1:
+        require_on_device("full", [fill_value])
     value = np.asarray(value) if dtype is None else cast(value, np.dtype(dtype))
     if value.ndim:
         return array(np.broadcast_to(value, shape), order=order_of(order))
@@ -51,6 +56,8 @@ def _like(
 ) -> ndarray:
     if subok is not None:
         raise TypeError("subok is not supported, as in CuPy; leave it out")
+    if not isinstance(a, np.ndarray):
+        require_on_device("the _like functions", [a])
     model = a if isinstance(a, DeviceArray | np.ndarray) else asarray(a)
     make = functools.partial(make, dtype=model.dtype if dtype is None else dtype)
     shape = model.shape if shape is None else parse_shape(shape)
@@ -74,10 +81,10 @@ def ones_like(a: object, *args: Any, **kwargs: Any) -> ndarray:
 
 def full_like(a: object, fill_value: Any, *args: Any, **kwargs: Any) -> ndarray:
     """`full`, with the arguments of `empty_like` after the value."""
-    if not np.ndim(value := _host.download(fill_value)):
-        return _like(functools.partial(full, fill_value=value), a, *args, **kwargs)
+    if not np.ndim(fill_value):
+        return _like(functools.partial(full, fill_value=fill_value), a, *args, **kwargs)
     result = empty_like(a, *args, **kwargs)
-    result[...] = cast(value, result.dtype)
+    result[...] = fill_value
     return result
 
 
@@ -90,8 +97,6 @@ def asarray(
     blocking: bool = False,
 ) -> ndarray:
     """`a` on the current device, copied only if it has to be."""
-    if type(a) is np.ndarray and dtype is order is None and copy is None and a.dtype in NUMBERS:
-        return create(ndarray, a.shape, a.dtype, "F" if a.flags.fnc else "C", a)
     return array(a, dtype, copy, order)
 
 
@@ -100,11 +105,13 @@ asanyarray = asarray
 
 def ascontiguousarray(a: object, dtype: DTypeLike | None = None) -> ndarray:
     """`a` in C order, with at least one axis."""
+    require_on_device("ascontiguousarray", [a])
     return array(a, dtype, None, "C", ndmin=1)
 
 
 def asfortranarray(a: object, dtype: DTypeLike | None = None) -> ndarray:
     """`a` in F order, with at least one axis."""
+    require_on_device("asfortranarray", [a])
     return array(a, dtype, None, "F", ndmin=1)
 
 
@@ -119,11 +126,6 @@ def require(
     return array(a, dtype, "O" in wanted or None, order)
 
 
-def copy(a: object, order: str = "K") -> ndarray:
-    """A copy on the current device."""
-    return array(a, order=order)
-
-
 def asnumpy(
     a: object,
     stream: StreamLike | None = None,
@@ -133,7 +135,6 @@ def asnumpy(
     blocking: bool = True,
 ) -> np.ndarray:
     """`a` on the host, wherever it is now."""
-    __tracebackhide__ = True
     if (source := on_device(ndarray, a)) is not None:
         return source.get(stream, order, out)
     if out is None:

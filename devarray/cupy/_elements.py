@@ -6,6 +6,7 @@ import numpy as np
 
 from devarray import DeviceArray, _extend
 
+__tracebackhide__ = True
 # Elements this close are read in one copy, with what lies between them.
 _NEAR = 2 << 10
 _WINDOW = _LARGEST_ELEMENT = _extend.LARGEST_RANGE // 2
@@ -25,7 +26,6 @@ def _runs(addresses: np.ndarray, itemsize: int, gap: int) -> tuple[list[int], li
 
 def read(a: DeviceArray, offsets: np.ndarray) -> np.ndarray:
     """Download only the elements at these 1-d int64 byte offsets from the first."""
-    __tracebackhide__ = True
     if not (0 < a.itemsize <= _LARGEST_ELEMENT and len(offsets)):
         each = np.empty(len(offsets), a.dtype)
         for index, offset in enumerate(offsets.tolist()):

@@ -10,6 +10,7 @@ import numpy as np
 from devarray import DeviceArray, _extend
 from devarray.cupy import _arithmetic, _elements, _placement, _selection
 
+__tracebackhide__ = True
 # These change their first argument: all of it, or some elements.
 _REWRITING = {"byteswap", "nan_to_num", "partition", "shuffle", "sort"}
 _SCATTERING = {"copyto", "fill_diagonal", "place", "put_along_axis", "putmask"}
@@ -25,7 +26,6 @@ _COMPARING = {"allclose", "array_equal", "array_equiv", "equal", "isclose", "not
 # Kernels on one stream run in turn, so no write may fall between another's download and upload.
 WRITING = threading.RLock()
 _SCALARS = (int, float, complex, np.generic)
-ON_HOST = (*_SCALARS, np.ndarray, str, type, type(None))
 
 
 class Mirrors:
@@ -35,8 +35,7 @@ class Mirrors:
         self.pairs: dict[int, tuple[DeviceArray, np.ndarray]] = {}
 
     def download(self, value: Any) -> Any:
-        __tracebackhide__ = True
-        if isinstance(value, ON_HOST):
+        if isinstance(value, (*_SCALARS, np.ndarray, type)):
             return value
         if type(value) in (list, tuple):
             return type(value)(map(self.download, value))
@@ -71,8 +70,7 @@ class Mirrors:
 
 def download(value: Any) -> Any:
     """`value`, with host copies in place of the device arrays in it."""
-    __tracebackhide__ = True
-    return value if isinstance(value, ON_HOST) else Mirrors().download(value)
+    return Mirrors().download(value)
 
 
 def _same_view(array: DeviceArray, host: np.ndarray, part: Any) -> DeviceArray | None:
@@ -101,7 +99,6 @@ def _same_view(array: DeviceArray, host: np.ndarray, part: Any) -> DeviceArray |
 
 def call(cls: type[DeviceArray], function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     """Call a NumPy function. The arrays and scalars in its result are uploaded as `cls`."""
-    __tracebackhide__ = True
     name = getattr(function, "__name__", "")
     in_place = name in _REWRITING or name in _SCATTERING
     writes = in_place or "out" in kwargs or len(args) > getattr(function, "nin", len(args))
@@ -115,8 +112,7 @@ def call(cls: type[DeviceArray], function: Callable, /, *args: Any, **kwargs: An
         first = args[0] if args else next(named, None)
         others = _flattened([*args[1:], *kwargs.values()])
         # What is written only in part is compared with this afterwards.
-        partial = [first] if name in _SCATTERING else others if "where" in kwargs else []
-        before = {id(host): host.copy() for host in partial if isinstance(host, np.ndarray)}
+        before = np.array(first) if name in _SCATTERING else None
         # NumPy returns a scalar even when it has written to a 0-d argument.
         scalars = [(host, host.tobytes()) for _, host in mirrors.pairs.values() if not host.ndim]
 
@@ -130,7 +126,7 @@ def call(cls: type[DeviceArray], function: Callable, /, *args: Any, **kwargs: An
             written.append(first)
         for host in written:
             if (array := mirrors.source_of(host)) is not None and host.flags.writeable:
-                _write_back(array, host, before.get(id(host)))
+                _write_back(array, host, before if host is first else None)
     order = None if "order" in kwargs or name in _KEEPING_ORDER else "C"
     return mirrors.upload(cls, result, order, copy=name in _COPYING and not written)
 
@@ -152,7 +148,6 @@ def _write_back(array: DeviceArray, host: np.ndarray, before: np.ndarray | None)
 
 def require_written(operands: Iterable[object]) -> None:
     """Fail if a bool that was never written is about to pass for True."""
-    __tracebackhide__ = True
     for host in operands:
         is_bool = isinstance(host, np.ndarray) and host.dtype.kind == "b"
         if is_bool and (unwritten := _extend.holds_poison(np.asarray(host))).any():

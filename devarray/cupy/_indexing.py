@@ -5,11 +5,11 @@ from typing import Any, Generic, Self
 import numpy as np
 
 from devarray import DeviceArray, _extend
-from devarray.cupy import _arithmetic, _elements, _host, _placement, _selection
+from devarray.cupy import _arithmetic, _elements, _host, _names, _placement, _selection
 from devarray.cupy._placement import Array
 
+__tracebackhide__ = True
 _BASIC = (int, slice, type(None), type(...), str, np.integer)
-_quiet_asarray = np.errstate(all="ignore")(np.asarray)
 
 
 def _gives_view(key: object) -> bool:
@@ -21,12 +21,12 @@ def _gives_view(key: object) -> bool:
 
 
 def get_item(a: Array, key: object) -> Array:
-    __tracebackhide__ = True
+    key = _host.download(key)
     return DeviceArray.__getitem__(a, key) if _gives_view(key) else _gather(a, _offsets(a, key))
 
 
 def set_item(a: DeviceArray, key: object, value: object) -> None:
-    __tracebackhide__ = True
+    key = _host.download(key)
     if _gives_view(key):
         return assign(DeviceArray.__getitem__(a, key), value)
     offsets = _offsets(a, key)
@@ -35,13 +35,17 @@ def set_item(a: DeviceArray, key: object, value: object) -> None:
 
 def assign(target: DeviceArray, value: object) -> None:
     """`target[...] = value`."""
-    __tracebackhide__ = True
     source: Any = _placement.on_device(DeviceArray, value)
     if source is None or not (
         (source.shape, source.dtype) == (target.shape, target.dtype)
         and _extend.ordinal_of(source) == _extend.ordinal_of(target)
     ):
         values = host_values(value if source is None else source, target.dtype)
+        if source is None and values.ndim:
+            raise ValueError(
+                "non-scalar numpy.ndarray cannot be used for fill: as in CuPy, a slice takes no "
+                "host data; upload it with cp.asarray(), or call .set()"
+            )
         source = _broadcast(values, target.shape)
     with _host.WRITING:
         _extend.write(target, source)
@@ -49,19 +53,19 @@ def assign(target: DeviceArray, value: object) -> None:
 
 def host_values(value: Any, dtype: np.dtype | None, order: Any = None) -> np.ndarray:
     """`value` on the host. Device data is cast as a kernel does it, and the rest as NumPy does."""
-    __tracebackhide__ = True
-    if not isinstance(value, _host.ON_HOST):
-        mirrors = _host.Mirrors()
-        value = mirrors.download(value)
-        if mirrors.pairs and dtype is not None:
+    mirrors = _host.Mirrors()
+    host = mirrors.download(value)
+    if mirrors.pairs:
+        _names.require_on_device("a list that has device arrays", [value])
+        if dtype is not None:
             if dtype.kind != "b":
-                _host.require_written([value])
-            value = _arithmetic.cast(value, dtype)
-    return _quiet_asarray(value, dtype, order)
+                _host.require_written([host])
+            host = _arithmetic.cast(host, dtype)
+    with np.errstate(all="ignore"):
+        return np.asarray(host, dtype, order)
 
 
-def take(a: Array, indices: Any, axis: int | None, out: Array | None, mode: str) -> Array:
-    __tracebackhide__ = True
+def take(a: Array, indices: Any, axis: int | None, out: Array | None, mode: str = "wrap") -> Array:
     skeleton, indices = np.atleast_1d(_extend.skeleton(a)), _host.download(indices)
     if axis is None:
         offsets = _selection.select_flat(skeleton, indices, mode)
@@ -76,7 +80,6 @@ def take(a: Array, indices: Any, axis: int | None, out: Array | None, mode: str)
 
 
 def put(a: DeviceArray, indices: Any, values: object, mode: str) -> None:
-    __tracebackhide__ = True
     offsets = _selection.select_flat(_extend.skeleton(a), _host.download(indices), mode)
     if (host := host_values(values, a.dtype)).size:
         _scatter(a, offsets, np.resize(host, offsets.shape))
@@ -84,7 +87,6 @@ def put(a: DeviceArray, indices: Any, values: object, mode: str) -> None:
 
 def apply_at(ufunc: np.ufunc, a: DeviceArray, key: object, *operand: object) -> None:
     """`ufunc.at`."""
-    __tracebackhide__ = True
     selected = _offsets(a, key)
     offsets, positions = np.unique(selected, return_inverse=True)
     # Flat, because NumPy misreads an operand that it has to broadcast to the indices.
@@ -128,26 +130,22 @@ class Flat(Generic[Array]):
             key = slice(None)
         if isinstance(key, slice):
             return np.arange(*key.indices(len(self)))
-        index = np.asarray(_host.download(key))
-        if isinstance(key, tuple | bool) or (index.size and index.dtype.kind not in "iub"):
-            raise IndexError("unsupported iterator index; pass an integer, a slice or an array")
-        return np.arange(len(self))[index] if index.dtype.kind == "b" else index.astype(np.int64)
+        if not isinstance(key, int | np.integer) or isinstance(key, bool):
+            raise IndexError("unsupported iterator index; pass an integer or a slice, as in CuPy")
+        return np.asarray(key)
 
 
 def _offsets(a: DeviceArray, key: object) -> np.ndarray:
-    __tracebackhide__ = True
     items = _host.download(key if isinstance(key, tuple) else (key,))
     _host.require_written(items)
     return _selection.select(_extend.skeleton(a), items)
 
 
 def _read(a: DeviceArray, offsets: np.ndarray) -> np.ndarray:
-    __tracebackhide__ = True
     return _elements.read(a, offsets.ravel()).reshape(offsets.shape)
 
 
 def _gather(a: Array, offsets: np.ndarray) -> Array:
-    __tracebackhide__ = True
     return _placement.upload(type(a), _read(a, offsets))
 
 
@@ -157,8 +155,6 @@ def _scatter(a: DeviceArray, offsets: np.ndarray, values: np.ndarray) -> None:
 
 
 def _broadcast(host: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    if not host.ndim:  # np.broadcast_to takes several microseconds
-        return np.ndarray(shape, host.dtype, host, 0, (0,) * len(shape))
     while host.ndim > len(shape) and len(host) == 1:
         host = host[0, ...]
     try:

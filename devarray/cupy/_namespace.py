@@ -1,44 +1,58 @@
-"""What each of NumPy's names is for device arrays, and submodules that need no file."""
+"""What each of CuPy's names is here."""
 
 import functools
 import sys
 import types
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from typing import Any
 
 import numpy as np
 
 from devarray import DeviceArray
-from devarray.cupy import _host, _indexing, _views
+from devarray.cupy import _indexing, _names, _random, _testing, _views
 from devarray.cupy._arithmetic import cast
-from devarray.cupy._creation import asarray, asnumpy
-from devarray.cupy._ndarray import HostOperand, call, call_ufunc, index_of_extreme, ndarray
+from devarray.cupy._creation import asarray, asnumpy, from_dlpack
+from devarray.cupy._ndarray import array, call, call_ufunc, index_of_extreme, ndarray
+from devarray.cupy._stand_in import defined_in, module
 
+__tracebackhide__ = True
 # These describe arrays or dtypes, read no element, and give Python values.
 _DESCRIPTIONS = {
-    "can_cast", "common_type", "iscomplexobj", "isdtype", "isrealobj", "isscalar", "issubdtype",
-    "iterable", "ndim", "promote_types", "result_type", "shape", "size",
+    "can_cast", "common_type", "iscomplexobj", "isrealobj", "ndim", "result_type", "shape", "size",
 }  # fmt: skip
-_HOST_RESULTS = {
-    "base_repr", "binary_repr", "broadcast_shapes", "get_printoptions", "printoptions",
-    "set_printoptions",
-}  # fmt: skip
+_NEED_A_COMPILER = {
+    "RawKernel": "compile with cuda.core.Program and pass array.data.ptr to cuda.core.launch",
+    "RawModule": "compile with cuda.core.Program and pass array.data.ptr to cuda.core.launch",
+    "ElementwiseKernel": "write the expression with array operators, or use cuda.compute",
+    "ReductionKernel": "use .sum() and the like, or cuda.compute",
+    "vectorize": "use numpy.vectorize on cp.asnumpy(array)",
+}
+
+
+def get_array_module(*arrays: object) -> types.ModuleType:
+    """The stand-in if any argument is one of its arrays, and otherwise NumPy."""
+    return sys.modules[__package__] if _has(arrays, ndarray) else np
+
+
+def fuse(function: Callable | None = None, *, kernel_name: str | None = None) -> Callable:
+    """Fusion changes only speed, so the function stays as it is."""
+    return function or (lambda function: function)
 
 
 class ufunc:
     """A NumPy ufunc that takes and gives device arrays."""
 
+    __module__ = "devarray.cupy"
+
     def __init__(self, numpys: np.ufunc) -> None:
         self._numpys, self.name, self.__doc__ = numpys, numpys.__name__, numpys.__doc__
+        for fact in "__name__", "nargs", "nin", "nout", "types":
+            setattr(self, fact, getattr(numpys, fact))
+        for method in "accumulate", "at", "outer", "reduce", "reduceat":
+            setattr(self, method, functools.partial(call_ufunc, numpys, method))
 
     def __call__(self, *inputs: object, **kwargs: object) -> Any:
-        __tracebackhide__ = True
         return call_ufunc(self._numpys, "__call__", *inputs, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(object.__getattribute__(self, "_numpys"), name)
-        return functools.partial(call_ufunc, self._numpys, name) if callable(value) else value
 
     def __repr__(self) -> str:
         return f"<ufunc 'cupy_{self.name}'>"
@@ -79,32 +93,24 @@ def _apply_along_axis(
     return call(np.apply_along_axis, on_device, axis, arr)
 
 
-def _fromfunction(function: Callable, shape: Any, **kwargs: Any) -> ndarray:
-    def on_indices(*indices: np.ndarray, **named: object) -> Any:
-        return function(*(index.view(HostOperand) for index in indices), **named)
-
-    return asarray(np.fromfunction(on_indices, shape, **kwargs))
-
-
 def _broadcast(*arrays: object) -> types.SimpleNamespace:
     values = _views.FUNCTIONS["broadcast_arrays"](*arrays)
     first = values[0]
     return types.SimpleNamespace(values=values, shape=first.shape, size=first.size, nd=first.ndim)
 
 
-def _copyto(dst: Any, src: object, casting: Any = "same_kind", where: object = None) -> None:
-    __tracebackhide__ = True
-    whole = where is None and isinstance(dst, DeviceArray)
-    source: Any = src if whole and isinstance(src, DeviceArray) else _host.download(src)
-    sample = np.zeros((), source.dtype) if isinstance(source, DeviceArray | np.ndarray) else source
+def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: object = None) -> None:
+    if isinstance(src, np.ndarray) and src.size == 1:  # CuPy takes it for a scalar
+        src = src.flat[0]
+    _names.require_on_device("copyto", [dst, src, where])
     if casting != "unsafe":  # NumPy says whether the cast is allowed
-        np.copyto(np.empty(np.shape(sample), dst.dtype), sample, casting)
-    if not isinstance(source, DeviceArray):
-        source = cast(source, dst.dtype)
-    if whole:
+        sample = np.zeros((), src.dtype) if hasattr(src, "dtype") else src
+        np.copyto(np.empty((), dst.dtype), sample, casting)
+    source = cast(src, dst.dtype) if np.isscalar(src) else src
+    if where is None:
         _indexing.assign(dst, source)
     else:
-        call(np.copyto, dst, source, where=True if where is None else where)
+        call(np.copyto, dst, _indexing.host_values(source, dst.dtype), where=where)
 
 
 _SPECIAL: dict[str, Callable] = {
@@ -116,8 +122,9 @@ _SPECIAL: dict[str, Callable] = {
     "apply_along_axis": _apply_along_axis,
     "astype": lambda x, dtype, /, *, copy=True: x.astype(dtype, copy=copy),
     "broadcast": _broadcast,
+    "copy": lambda a, order="K": array(a, order=order),
     "copyto": _copyto,
-    "fromfunction": _fromfunction,
+    "fromfunction": lambda *args, **kwargs: asarray(np.fromfunction(*args, **kwargs)),
     "gradient": lambda *args, **kwargs: _listed(call(np.gradient, *args, **kwargs)),
     "load": _load,
     "meshgrid": lambda *xi, **kwargs: tuple(call(np.meshgrid, *xi, **kwargs)),
@@ -127,60 +134,75 @@ _SPECIAL: dict[str, Callable] = {
 
 
 def _describe(function: Callable, /, *args: object, **kwargs: object) -> object:
-    def stand_in(value: object) -> object:
-        if not isinstance(value, DeviceArray):
-            return value
-        return np.broadcast_to(np.zeros((), value.dtype), value.shape)
+    def blank(x: object) -> object:
+        return np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, DeviceArray) else x
 
-    if function is np.size:  # its second argument is a value
-        args = (*args[:1], *_host.download(args[1:]))
-    named = {key: value if key == "axis" else stand_in(value) for key, value in kwargs.items()}
-    return function(*map(stand_in, args), **named)
+    return function(*map(blank, args), **{key: blank(value) for key, value in kwargs.items()})
 
 
-def _on_host(function: Callable, /, *args: object, **kwargs: object) -> object:
-    return function(*_host.download(args), **kwargs)
+def _has(values: tuple, kind: type) -> bool:
+    return any(isinstance(value, kind) for value in values)
 
 
-def counterpart(module: types.ModuleType, name: str) -> Any:
-    """What `name` of a NumPy module is for device arrays."""
-    value = None if name.startswith("_") else getattr(module, name, module)
-    if name.startswith("_") or isinstance(value, types.ModuleType):
-        raise AttributeError(
-            f"devarray.cupy has no {name!r}; use NumPy or SciPy on cp.asnumpy(array), or real CuPy"
-        )
-    if module is np and name in _SPECIAL:
-        special = _SPECIAL[name]
-        special.__name__ = special.__qualname__ = name  # so that it pickles by its public name
-        special.__module__, special.__doc__ = "devarray.cupy", value.__doc__
-        return special
-    if value is np.ufunc:
-        return ufunc
-    if isinstance(value, np.ufunc):
-        return ufunc(value)
-    if name in ("r_", "c_", "mgrid", "ogrid"):
-        return _Indexer(value)
-    if isinstance(value, type) or not callable(value):
-        return value
-    runner = _describe if name in _DESCRIPTIONS else _on_host if name in _HOST_RESULTS else call
-    return functools.update_wrapper(functools.partial(runner, value), value, updated=())
+def _function(name: str, numpys: Callable) -> Callable:
+    """Our function of this name, which takes host arrays only where CuPy's does."""
+    runner = _describe if name in _DESCRIPTIONS else call
+    ours = _SPECIAL.get(name) or functools.partial(runner, numpys)
+
+    @functools.wraps(_SPECIAL.get(name, numpys), (), ())
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if name in _names.ALSO_ON_HOST:
+            given = (*args, *kwargs.values())
+            if _has(given, np.ndarray) and not _has(given, DeviceArray):
+                return numpys(*args, **kwargs)
+        _names.check_call(name, _names.OPERANDS[name], args, kwargs)
+        return ours(*args, **kwargs)
+
+    # It pickles by its public name.
+    function.__module__, _, function.__name__ = f"devarray.cupy.{name}".rpartition(".")
+    function.__qualname__, function.__doc__ = function.__name__, numpys.__doc__
+    return function
 
 
-def module(name: str, /, **members: object) -> types.ModuleType:
-    made = sys.modules[f"devarray.cupy.{name}"] = types.ModuleType(f"devarray.cupy.{name}")
-    vars(made).update(members, __spec__=ModuleSpec(made.__name__, None), __path__=[])
-    return made
+def _functions(source: types.ModuleType, prefix: str = "") -> dict[str, Callable]:
+    shared = [name for name in source.__all__ if prefix + name in _names.OPERANDS]
+    return {name: _function(prefix + name, getattr(source, name)) for name in shared}
 
 
-def forwarding(name: str, source: types.ModuleType) -> types.ModuleType:
-    members = {key: counterpart(source, key) for key in source.__all__}
-    return module(name, __all__=list(members), __doc__=source.__doc__, **members)
-
-
-def needs_cupy(name: str, alternative: str) -> type:
+def _needs_cupy(name: str, alternative: str) -> type:
     reason = f"cupy.{name} needs CuPy's compiler, which devarray does not have; {alternative}"
 
     def refuse(cls: type, *args: object, **kwargs: object) -> None:
         raise NotImplementedError(reason)
 
     return type(name, (), {"__new__": refuse, "__doc__": reason})
+
+
+_EXCEPTIONS = {
+    name: getattr(np.exceptions, name)
+    for name in (
+        "AxisError", "ComplexWarning", "ModuleDeprecationWarning", "TooHardError",
+        "VisibleDeprecationWarning",
+    )
+}  # fmt: skip
+TOP_LEVEL = {
+    **_functions(np),
+    **_EXCEPTIONS,
+    **{name: getattr(np, name) for name in _names.AS_THEY_ARE},
+    **{name: ufunc(getattr(np, name)) for name in _names.UFUNCS},
+    **{name: _Indexer(getattr(np, name)) for name in ("c_", "mgrid", "ogrid", "r_")},
+    **{name: _needs_cupy(name, alternative) for name, alternative in _NEED_A_COMPILER.items()},
+    "complex_": np.complex128,
+    "flatiter": _indexing.Flat,
+    "float_": np.float64,
+    "fromDlpack": from_dlpack,
+}
+exceptions = module("exceptions", **_EXCEPTIONS)
+fft = module("fft", **_functions(np.fft, "fft."))
+linalg = module("linalg", np.linalg.LinAlgError, **_functions(np.linalg, "linalg."))
+random = module("random", **defined_in(_random), **_random._FUNCTIONS)
+testing = module("testing", **defined_in(_testing))
+typing = module("typing", ArrayLike=Any, DTypeLike=Any, NDArray=ndarray)
+_windows = _views.on_skeleton(np.lib.stride_tricks.sliding_window_view)
+_stride_tricks = module("lib.stride_tricks", _views.as_strided, sliding_window_view=_windows)
+lib = module("lib", stride_tricks=_stride_tricks)

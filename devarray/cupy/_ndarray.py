@@ -3,9 +3,8 @@
 import functools
 import gc
 import math
-import operator
 import pickle
-import types
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, Self
 
@@ -15,13 +14,13 @@ from numpy.typing import DTypeLike
 
 from devarray import DeviceArray, _extend
 from devarray._extend import Shape, StreamLike
-from devarray.cupy import _host, _indexing, _placement
+from devarray.cupy import _host, _indexing, _names, _placement
 from devarray.cupy._arithmetic import supported
 from devarray.cupy._placement import create, order_of
-from devarray.cupy.cuda import device, memory, stream
+from devarray.cupy.cuda import _device, _memory, _stream
 
-# For each of NumPy's modules, ours. The package fills this in, for np.sum(a) and the like.
-NAMESPACES: dict[types.ModuleType, types.ModuleType] = {}
+__tracebackhide__ = True
+_COMPARISONS = "equal", "greater", "greater_equal", "less", "less_equal", "not_equal"
 
 
 class ndarray(NDArrayOperatorsMixin, DeviceArray):
@@ -35,7 +34,7 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         cls,
         shape: Shape,
         dtype: DTypeLike | None = float,
-        memptr: memory.MemoryPointer | None = None,
+        memptr: _memory.MemoryPointer | None = None,
         strides: Sequence[int] | None = None,
         order: str | None = "C",
     ) -> Self:
@@ -49,7 +48,7 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         steps = None if strides is None else _extend.parse_shape(strides)
         if steps is not None and len(steps) != len(shape):
             raise ValueError(f"strides {steps} do not suit shape {shape}; give one for each axis")
-        readonly = memptr.mem.readonly
+        readonly = memptr.mem._readonly
         return _extend.wrap_pointer(cls, memptr.ptr, shape, dtype, steps, readonly, memptr)
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -61,19 +60,21 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
     # Dispatch
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
+        name = ufunc.__name__
+        if getattr(np, name, None) is ufunc and name not in _names.UFUNCS:
+            return NotImplemented
+        if name in _COMPARISONS:  # NumPy makes an array of its own scalar before it compares
+            inputs = tuple(x[()] if type(x) is np.ndarray else x for x in inputs)
         return call_ufunc(ufunc, method, *inputs, **kwargs)
 
     def __array_function__(
         self, function: Callable, types: object, args: tuple, kwargs: dict[str, object]
     ) -> Any:
-        __tracebackhide__ = True
         if kwargs.get("device", "") is None:  # NumPy adds it to a call with like=
             del kwargs["device"]
-        for numpys, ours in NAMESPACES.items():
-            if getattr(numpys, function.__name__, None) is function:
-                return getattr(ours, function.__name__)(*args, **kwargs)
-        return call(function, *args, **kwargs)
+        home = sys.modules.get(function.__module__.replace("numpy", "devarray.cupy", 1))
+        ours = getattr(home, function.__name__, function)
+        return NotImplemented if ours is function else ours(*args, **kwargs)
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         raise TypeError(
@@ -90,7 +91,6 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         blocking: bool = True,
     ) -> np.ndarray:
         """Wait, check the array, and copy it to the host."""
-        __tracebackhide__ = True
         host = self.to_numpy(out=out, stream=stream)
         return np.asarray(host, None, order) if out is None else out
 
@@ -103,8 +103,8 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
 
     def fill(self, value: Any) -> None:
         """Set every element to one value."""
-        if not (isinstance(value, (int, float)) or self.dtype.names) and np.ndim(value):
-            raise ValueError("a non-scalar array cannot be used for fill; assign it to a[...]")
+        if getattr(value, "ndim", 0):
+            raise ValueError("a non-scalar array cannot be used for fill; assign a device array")
         _indexing.assign(self, value)
 
     def copy(self, order: str = "C") -> "ndarray":
@@ -127,13 +127,9 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         copy: bool = True,
     ) -> "ndarray":
         """The elements as another dtype, converted as a GPU does it."""
-        dtype = np.dtype(dtype)
-        if casting is not None and not np.can_cast(self.dtype, dtype, casting):
-            raise TypeError(
-                f"Cannot cast array data from {self.dtype!r} to {dtype!r} according to the rule "
-                f"{casting!r}"
-            )
-        return array(self, dtype, copy or None, order, bool(subok))
+        if casting is not None:
+            raise TypeError("casting is not supported, as in CuPy; test np.can_cast() first")
+        return array(self, np.dtype(dtype), copy or None, order, bool(subok))
 
     def __reduce__(self) -> tuple[Callable, tuple[np.ndarray]]:
         return array, (self.get(order="A"),)
@@ -145,25 +141,20 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
     def __bytes__(self) -> bytes:
         return self.get().tobytes()
 
-    def __index__(self) -> int:
-        if self.ndim or self.dtype.kind not in "iu":
-            raise TypeError("only integer scalar arrays can be converted to a scalar index")
-        return operator.index(self.to_numpy())
-
     def __repr__(self) -> str:
         return DeviceArray.__repr__(self) if self.closed else repr(self.to_numpy())
 
     # Describing
 
     @property
-    def device(self) -> device.Device:
+    def device(self) -> _device.Device:
         """The device that holds the array."""
-        return device.Device(_extend.ordinal_of(self))
+        return _device.Device(_extend.ordinal_of(self))
 
     @property
-    def data(self) -> memory.MemoryPointer:
+    def data(self) -> _memory.MemoryPointer:
         """A pointer to the first element."""
-        return memory.pointer_to(self)
+        return _memory.pointer_to(self)
 
     def _set_shape(self, shape: Shape) -> None:
         reshaped = self.reshape(shape)
@@ -176,7 +167,7 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         _set_shape,
         doc="The length of each axis. Setting it reshapes in place.",
     )
-    _export_stream = stream.ordering_handle
+    _export_stream = _stream.ordering_handle
 
     def toDlpack(self) -> object:
         """A DLPack capsule."""
@@ -188,11 +179,9 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
     __setitem__ = _indexing.set_item
     flat = property(_indexing.Flat, doc="The elements in C order, for indexing and iterating.")
 
-    def take(
-        self, indices: object, axis: int | None = None, out: Self | None = None, mode: str = "wrap"
-    ) -> Self:
+    def take(self, indices: object, axis: int | None = None, out: Self | None = None) -> Self:
         """The elements at `indices` along an axis, or of the flattened array."""
-        return _indexing.take(self, indices, axis, out, mode)
+        return _indexing.take(self, indices, axis, out)
 
     def put(self, indices: object, values: object, mode: str = "wrap") -> None:
         """Write `values`, repeated as needed, at `indices` of the flattened array."""
@@ -250,28 +239,16 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
 
 def call(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     """Call a NumPy function on device arrays."""
-    __tracebackhide__ = True
     return _host.call(ndarray, function, *args, **kwargs)
 
 
-class HostOperand(np.ndarray):
-    """A host array of our own making, which ufuncs accept."""
-
-
 def call_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    if method == "at" and isinstance(inputs[0], DeviceArray):
+    if method == "at":
+        _names.require_on_device("ufunc.at", inputs[:1])
         return _indexing.apply_at(ufunc, *inputs, **kwargs)
     if method != "__call__":
         return call(getattr(ufunc, method), *inputs, **kwargs)
-    outputs = kwargs.get("out")
-    for operand in *inputs, *(outputs if isinstance(outputs, tuple) else (outputs,)):
-        on_host = isinstance(operand, np.ndarray) and not isinstance(operand, HostOperand)
-        if isinstance(operand, list | tuple) or (on_host and np.ndim(operand)):
-            raise TypeError(
-                f"Unsupported type {type(operand)}: as in CuPy, host and device arrays do not "
-                "mix; convert one with cp.asarray() or .get()"
-            )
+    _names.check_call(ufunc.__name__, _names.EVERY, inputs, kwargs)
     return call(ufunc, *inputs, **kwargs)
 
 
@@ -286,7 +263,6 @@ def array(
     blocking: bool = False,
 ) -> ndarray:
     """An array on the current device with the values of `obj`."""
-    __tracebackhide__ = True
     if subok:
         raise NotImplementedError("subok is not supported, as in CuPy; leave it out")
     order, dtype = order_of(order, "K"), None if dtype is None else np.dtype(dtype)
@@ -331,7 +307,6 @@ def _suits(a: ndarray, dtype: np.dtype | None, order: str) -> bool:
 
 def _converted(a: ndarray, dtype: np.dtype, order: str) -> ndarray:
     """A copy on the current device."""
-    __tracebackhide__ = True
     dense = _dense_order(a, order)
     if dense and dtype == a.dtype and _extend.ordinal_of(a) == _extend.current_ordinal():
         return create(type(a), a.shape, dtype, dense, a)
@@ -397,7 +372,6 @@ def _define(names: Iterable[str], run: Callable[..., object]) -> None:
 
 def _method(run: Callable[..., object], numpys: Callable) -> Callable:
     def method(*args: object, **kwargs: object) -> object:
-        __tracebackhide__ = True
         return run(numpys, *args, **kwargs)
 
     method.__name__, method.__qualname__ = numpys.__name__, f"ndarray.{numpys.__name__}"
@@ -405,8 +379,13 @@ def _method(run: Callable[..., object], numpys: Callable) -> Callable:
     return method
 
 
+def _computed(method: Callable, /, *args: object, **kwargs: object) -> object:
+    name = method.__name__
+    _names.check_call(name, _names.OPERANDS.get(name, np.s_[:1]), args, kwargs)
+    return call(method, *args, **kwargs)
+
+
 def _as_python(method: Callable, a: ndarray, /, *args: object, **kwargs: object) -> object:
-    __tracebackhide__ = True
     host = a.to_numpy()
     if method.__name__ not in ("__format__", "__str__", "tobytes", "tofile"):
         _host.require_written([host])
@@ -429,10 +408,11 @@ def _extreme(
 
 
 _define((
-    "all", "any", "argpartition", "argsort", "byteswap", "choose", "clip", "compress", "conj",
-    "conjugate", "cumprod", "cumsum", "dot", "max", "mean", "min", "nonzero", "partition", "prod",
-    "ptp", "repeat", "round", "searchsorted", "sort", "std", "sum", "trace", "var",
-), call)  # fmt: skip
+    "all", "any", "argpartition", "argsort", "byteswap", "choose", "clip", "conj", "conjugate",
+    "cumprod", "cumsum", "dot", "max", "mean", "min", "nonzero", "partition", "prod", "ptp",
+    "repeat", "round", "searchsorted", "sort", "std", "sum", "trace", "var",
+), _computed)  # fmt: skip
+_define(("compress",), call)  # unlike the function, it has its operand first
 _define((
     "__bool__", "__complex__", "__contains__", "__float__", "__format__", "__int__", "__str__",
     "item", "tobytes", "tofile", "tolist",

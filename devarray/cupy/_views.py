@@ -9,7 +9,6 @@ import numpy as np
 
 from devarray import _extend
 from devarray._extend import Shape
-from devarray.cupy import _host
 from devarray.cupy._creation import asarray
 from devarray.cupy._ndarray import ndarray
 from devarray.cupy._placement import on_device
@@ -24,9 +23,9 @@ def on_skeleton(function: Callable) -> Callable:
     def view(*args: Any, **kwargs: Any) -> ndarray | list[ndarray]:
         if not args:
             args = (kwargs.pop(next(iter(inspect.signature(function).parameters))),)
-        a, named = in_place(args[0]), {name: _host.download(kwargs[name]) for name in kwargs}
+        a = in_place(args[0])
         skeleton = _extend.skeleton(a)
-        made = function(skeleton, *_host.download(args[1:]), **named)
+        made = function(skeleton, *args[1:], **kwargs)
         if isinstance(made, list):
             return [_extend.view(a, part) for part in made]
         return a if made is skeleton else _extend.view(a, made)
@@ -99,5 +98,4 @@ FUNCTIONS |= {
     "real": lambda val: in_place(val).real,
     "reshape": _reshape,
     "shares_memory": _shares_memory,
-    "unstack": lambda x, /, *, axis=0: tuple(FUNCTIONS["moveaxis"](x, axis, 0)),
 }

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from cuda.core import LegacyPinnedMemoryResource
 
-from devarray.cupy.cuda.memory import Memory
+from devarray.cupy.cuda._memory import Memory
 
 Allocator = Callable[[int], object]
 

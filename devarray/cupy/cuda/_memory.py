@@ -6,7 +6,7 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, SupportsInt
+from typing import SupportsInt
 
 from cuda.bindings import driver as cu
 from cuda.core import Buffer, MemoryResource
@@ -14,9 +14,9 @@ from cuda.core import Buffer, MemoryResource
 from devarray import DeviceArray, _extend
 from devarray import OutOfMemoryError as OutOfMemoryError
 from devarray._extend import PLAIN_MEMORY, StreamLike, current_ordinal
-from devarray.cupy.cuda import runtime
-from devarray.cupy.cuda.device import Device
-from devarray.cupy.cuda.stream import get_current_stream, handle_of
+from devarray.cupy.cuda import _runtime as runtime
+from devarray.cupy.cuda._device import Device
+from devarray.cupy.cuda._stream import get_current_stream, handle_of
 
 Allocator = Callable[[int], "MemoryPointer"]
 Address = SupportsInt | ctypes.c_void_p
@@ -29,7 +29,7 @@ class BaseMemory:
     ptr: int
     size: int
     device_id: int
-    readonly = False
+    _readonly = False
 
     @property
     def device(self) -> Device:
@@ -127,7 +127,7 @@ def pointer_to(array: DeviceArray) -> MemoryPointer:
         return pointer
     start = start if address else 0
     mem = UnownedMemory(start, size, claim, _extend.ordinal_of(array))
-    mem.readonly = array.readonly
+    mem._readonly = array.readonly
     return MemoryPointer(mem, address - start)
 
 
@@ -164,7 +164,7 @@ class MemoryPool:
     def __init__(self, allocator: Allocator | None = None) -> None:
         self._allocator = allocator or _malloc
         self._given: weakref.WeakSet[BaseMemory] = weakref.WeakSet()
-        self.limits: dict[int, int] = {}  # by device
+        self._limits: dict[int, int] = {}  # by device
 
     def malloc(self, size: int) -> MemoryPointer:
         """The pool's allocator."""
@@ -179,13 +179,13 @@ class MemoryPool:
             raise ValueError("size and fraction cannot be specified at one time")
         if (size or 0) < 0 or not 0 <= (fraction or 0) <= 1:
             raise ValueError(f"memory limit out of range: {size or fraction}")
-        self.limits.pop(current_ordinal(), None)
+        self._limits.pop(current_ordinal(), None)
         if limit := int(fraction * runtime.memGetInfo()[1] if fraction else size or 0):
-            self.limits[current_ordinal()] = limit
+            self._limits[current_ordinal()] = limit
 
     def get_limit(self) -> int:
         """The limit on the current device, in bytes."""
-        return self.limits.get(current_ordinal(), 0)
+        return self._limits.get(current_ordinal(), 0)
 
     def free_all_blocks(self, stream: object = None) -> None:
         """Give the driver all memory that no array uses."""
@@ -206,9 +206,9 @@ class MemoryPool:
     def _sizes(self, live: list[int]) -> list[int]:
         return [mem.size for mem in self._given if mem.device_id == current_ordinal()]
 
-    def _require_room(self, size: int, counted: bool = False) -> None:
+    def _require_room(self, size: int) -> None:
         if limit := self.get_limit():
-            others = self.used_bytes() - _rounded(size) * counted
+            others = self.used_bytes()
             if size and others + _rounded(size) > limit:
                 raise OutOfMemoryError(
                     f"Out of memory allocating {_rounded(size):,} bytes (allocated so far: "
@@ -217,19 +217,10 @@ class MemoryPool:
 
 
 class _DefaultPool(MemoryPool):
-    """Arrays do not pass through it, which would be slow. It counts all that devarray has made."""
+    """It counts all that devarray has made, as arrays take their memory from the core."""
 
     def _sizes(self, live: list[int]) -> list[int]:
         return live
-
-    def admit(self, array: DeviceArray) -> None:
-        """Close a new array, and raise, if it breaks the limit."""
-        if get_allocator() is _default_allocator:
-            try:
-                self._require_room(array.nbytes, counted=True)
-            except OutOfMemoryError:
-                array.close()
-                raise
 
 
 def _rounded(size: int) -> int:
@@ -263,14 +254,14 @@ class _Choice(threading.local):
     allocator: Allocator | None = None  # this thread's, from using_allocator()
 
 
-default_pool = _DefaultPool()
-_allocator = _default_allocator = default_pool.malloc
+_default_pool = _DefaultPool()
+_allocator: Allocator = _default_pool.malloc
 _choice = _Choice()
 
 
 def get_default_memory_pool() -> MemoryPool:
     """The pool that arrays come from unless an allocator is chosen."""
-    return default_pool
+    return _default_pool
 
 
 def get_allocator() -> Allocator:
@@ -278,23 +269,18 @@ def get_allocator() -> Allocator:
     return _choice.allocator or _allocator
 
 
-def _canonical(allocator: Allocator | None) -> Any:
-    """A bound method is a new object each time; this makes `is` work."""
-    return _default_allocator if allocator == _default_allocator else allocator or _malloc
-
-
 def set_allocator(allocator: Allocator | None = None) -> None:
     """Choose the allocator for all threads. None means no pool."""
     global _allocator
     if _choice.allocator is not None:
         raise ValueError("Can't change the global allocator inside `using_allocator`")
-    _allocator = _canonical(allocator)
+    _allocator = allocator or _malloc
 
 
 @contextlib.contextmanager
 def using_allocator(allocator: Allocator | None = None) -> Iterator[None]:
     """Choose this thread's allocator for a block."""
-    previous, _choice.allocator = _choice.allocator, _canonical(allocator)
+    previous, _choice.allocator = _choice.allocator, allocator or _malloc
     try:
         yield
     finally:
@@ -306,9 +292,11 @@ def alloc(size: int) -> MemoryPointer:
     return get_allocator()(size)
 
 
-def current_resource() -> MemoryResource | None:
-    """The current allocator, as `memory_resource=`."""
-    allocator = _choice.allocator or _allocator
-    if allocator is _default_allocator or allocator is _malloc:
-        return PLAIN_MEMORY
-    return None if allocator is malloc_async else _AllocatorResource(allocator)
+def resource_for(size: int) -> MemoryResource | None:
+    """The current allocator, as the `memory_resource=` of an array of `size` bytes."""
+    allocator = get_allocator()
+    if allocator == _default_pool.malloc:
+        _default_pool._require_room(size)
+    elif allocator is not _malloc:
+        return None if allocator is malloc_async else _AllocatorResource(allocator)
+    return PLAIN_MEMORY

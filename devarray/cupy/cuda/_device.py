@@ -6,7 +6,7 @@ import threading
 from typing import Self, SupportsInt
 
 from devarray import compute_capability
-from devarray.cupy.cuda import runtime
+from devarray.cupy.cuda import _runtime as runtime
 
 get_device_id = runtime.getDevice
 

@@ -9,13 +9,14 @@ import numpy as np
 from devarray import DeviceArray, _extend
 from devarray.cupy import _host
 
+__tracebackhide__ = True
+
 
 def _lenient(assertion: Callable, tolerances: Callable | None = None) -> Callable:
     """`tolerances` gives, from the other arguments, an rtol and atol within which all passes."""
 
     @functools.wraps(assertion, ("__name__", "__qualname__", "__doc__"), ())
     def compare(*args: Any, strides_check: bool = False, **kwargs: Any) -> object:
-        __tracebackhide__ = True
         if len(args) < 2:
             args += tuple(kwargs.pop(n) for n in ("actual", "desired", *"xyab") if n in kwargs)
         actual, desired, *rest = args
@@ -44,7 +45,6 @@ def _lenient(assertion: Callable, tolerances: Callable | None = None) -> Callabl
 
 def _fetch(value: object) -> tuple[object, bool]:
     """`value` on the host, and whether its memory came from `empty`."""
-    __tracebackhide__ = True
     if isinstance(value, DeviceArray):
         return value.to_numpy(), _extend.came_from_empty(value)
     return _host.download(value), False
@@ -69,7 +69,6 @@ def assert_array_list_equal(
     xlist: Sequence[object], ylist: Sequence[object], err_msg: str = "", verbose: bool = True
 ) -> None:
     """`assert_array_equal` for each pair of arrays."""
-    __tracebackhide__ = True
     if len(xlist) != len(ylist):
         raise AssertionError(f"List size is different: {len(xlist)} and {len(ylist)}")
     for x, y in zip(xlist, ylist, strict=True):

@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 
 from devarray import DeviceArray, _extend
 from devarray._extend import StreamLike, current_ordinal, stream_handle
-from devarray.cupy.cuda import runtime
+from devarray.cupy.cuda import _runtime as runtime
 
 _PER_THREAD = int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0")) != 0
 _DEFAULT_HANDLE = runtime.streamPerThread if _PER_THREAD else runtime.streamLegacy
@@ -28,23 +28,15 @@ class _Current(threading.local):
 _current = _Current()
 
 
-def current(ordinal: int | None = None) -> "Stream | None":
-    """This thread's stream for a device; None for the legacy default one."""
-    if not (streams := _current.streams):
-        return _default
-    return streams.get(current_ordinal() if ordinal is None else ordinal, _default)
+def get_current_stream(device_id: int = -1) -> "Stream":
+    """This thread's stream for a device, by default the current one."""
+    ordinal = current_ordinal() if device_id == -1 else device_id
+    return _current.streams.get(ordinal, Stream.ptds if _PER_THREAD else Stream.null)
 
 
 def ordering_handle(array: DeviceArray) -> int:
     """The stream that exports name. CuPy's arrays belong to none, so it is the current one."""
-    streams = _current.streams
-    chosen = streams.get(_extend.ordinal_of(array)) if streams else None
-    return (chosen and chosen.ptr) or _DEFAULT_HANDLE
-
-
-def get_current_stream(device_id: int = -1) -> "Stream":
-    """This thread's stream for a device, by default the current one."""
-    return current(None if device_id == -1 else device_id) or Stream.null
+    return get_current_stream(_extend.ordinal_of(array)).ptr or _DEFAULT_HANDLE
 
 
 def handle_of(stream: StreamLike | None) -> int:
@@ -75,8 +67,7 @@ class Stream:
 
     null: ClassVar["Stream"]
     ptds: ClassVar["Stream"]
-    captured: list[object] | None = None  # during a capture, what its graph must keep alive
-    ref: StreamLike | None = None  # for a stream of our own, what arrays take with no look-up
+    _captured: list[object] | None = None  # during our capture, what its graph must keep alive
 
     def __init__(
         self,
@@ -94,7 +85,6 @@ class Stream:
                 priority = max(highest, min(priority, lowest))
             self._owner = made = _extend.new_stream(nonblocking=non_blocking, priority=priority)
             self.ptr, self.device_id = stream_handle(made), current_ordinal()
-            self.ref = _extend.stream_for(Stream.from_external(made))  # not self: no cycle
 
     @classmethod
     def from_external(cls, obj: StreamLike) -> "Stream":
@@ -144,8 +134,8 @@ class Stream:
         """Queue `callback(arg)`, which runs on a thread of the driver and must not call CUDA."""
         function = functools.partial(callback, arg)
         _host_functions[id(function)] = function
-        if self.captured is not None:
-            self.captured.append(function)
+        if self._captured is not None:
+            self._captured.append(function)
         elif self.is_capturing():
             raise RuntimeError("a host function needs a capture begun by this Stream object")
         else:
@@ -160,11 +150,11 @@ class Stream:
         # Not cuda.core's GraphBuilder: in 1.2 it cannot end a capture that has failed.
         mode = runtime.streamCaptureModeRelaxed if mode is None else mode
         runtime._call(cu.cuStreamBeginCapture, self.ptr, cu.CUstreamCaptureMode(mode))
-        self.captured = []
+        self._captured = []
 
     def end_capture(self) -> "Graph":
         """The work that was recorded since begin_capture()."""
-        captured, self.captured = self.captured, None
+        captured, self._captured = self._captured, None
         return Graph(int(runtime._call(cu.cuStreamEndCapture, self.ptr)), captured)
 
     def is_capturing(self) -> bool:
@@ -210,7 +200,6 @@ class ExternalStream(Stream):
 
 
 Stream.null, Stream.ptds = Stream(null=True), Stream(ptds=True)
-_default = Stream.ptds if _PER_THREAD else None
 
 
 class Graph:

@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from cuda.bindings import driver as cu
 from cuda.bindings import runtime as cudart
@@ -19,8 +20,13 @@ streamCaptureModeGlobal, streamCaptureModeThreadLocal, streamCaptureModeRelaxed 
 memoryTypeUnregistered, memoryTypeHost, memoryTypeDevice, memoryTypeManaged = 0, 1, 2, 3
 cudaInvalidDeviceId = -2
 
-# The runtime and the driver number these alike.
-_ATTRIBUTES = {name: int(value) for name, value in cudart.cudaDeviceAttr.__members__.items()}
+# CuPy names the attributes up to 119, but for these. The runtime and the driver number them alike.
+_UNNAMED = 75, 76, 96, 108, 109, 114
+_ATTRIBUTES = {
+    name: int(value)
+    for name, value in cudart.cudaDeviceAttr.__members__.items()
+    if value <= 119 and value not in _UNNAMED
+}
 _ERROR_NAMES = {int(error): error.name for error in cudart.cudaError_t}
 _POINTER_FACTS = [
     getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
@@ -101,7 +107,7 @@ def getDeviceProperties(device: int) -> dict[str, int | bytes]:
 
 def deviceGetAttribute(attrib: int, device: int) -> int:
     """The value of one of the `cudaDevAttr` constants."""
-    if attrib not in _ATTRIBUTES.values():
+    if attrib not in list(cu.CUdevice_attribute):
         raise _error(cu.CUresult.CUDA_ERROR_INVALID_VALUE, f"there is no attribute {attrib}")
     return _call(cu.cuDeviceGetAttribute, cu.CUdevice_attribute(attrib), device)
 
@@ -120,7 +126,8 @@ def deviceEnablePeerAccess(peerDevice: int) -> None:
     _call(cu.cuCtxEnablePeerAccess, peer, 0)
 
 
-class PointerAttributes(NamedTuple):
+@dataclass
+class PointerAttributes:
     """What is at an address. `type` is one of the `memoryType` constants."""
 
     device: int
@@ -188,9 +195,3 @@ def memset(ptr: int, value: int, size: int) -> None:
     deviceSynchronize()
     memsetAsync(ptr, value, size, streamLegacy)
     streamSynchronize(streamLegacy)
-
-
-def __getattr__(name: str) -> int:
-    if name not in _ATTRIBUTES:
-        raise AttributeError(f"devarray.cupy.cuda.runtime has no {name!r}; use cuda.bindings")
-    return _ATTRIBUTES[name]

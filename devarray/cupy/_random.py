@@ -1,0 +1,151 @@
+"""NumPy's generators with CuPy's `dtype=`. A seed repeats a run, but not CuPy's numbers."""
+
+# ruff: noqa: SIM905
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from devarray import DeviceArray
+from devarray.cupy import _host, _names
+from devarray.cupy._ndarray import call
+
+_OWN_DTYPE = ("randint", "integers")
+_BELOW_ONE = ("rand", "random", "random_sample")
+_OF_BOTH = """
+    beta binomial chisquare dirichlet exponential f gamma geometric hypergeometric logseries poisson
+    power standard_exponential standard_gamma standard_normal uniform
+""".split()
+_OF_RANDOM_STATE = """
+    choice gumbel laplace logistic lognormal multivariate_normal negative_binomial
+    noncentral_chisquare noncentral_f normal pareto permutation rand randint randn random_sample
+    rayleigh shuffle standard_cauchy standard_t triangular vonmises wald weibull zipf
+""".split()
+_OF_THE_MODULE = "bytes", "multinomial", "random", "random_integers", "ranf", "sample"
+
+
+def _draw(method: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    name = method.__name__
+    if name in ("permutation", "shuffle"):
+        _names.require_on_device(name, args)
+    if name in _OWN_DTYPE or name == "shuffle":
+        return call(method, *args, **kwargs)
+    dtype, out = kwargs.pop("dtype", None), kwargs.pop("out", None)
+    kwargs.pop("method", None)  # it chooses among algorithms for one distribution
+    for position, argument in enumerate(args):
+        if inspect.isclass(argument) or isinstance(argument, np.dtype | str):
+            out = next((later for later in args[position:] if isinstance(later, DeviceArray)), out)
+            args, dtype = args[:position], argument
+            break
+    if out is not None:
+        if dtype is not None and out.dtype != dtype:
+            raise TypeError(f"out is {out.dtype} but dtype is {np.dtype(dtype)}; make them agree")
+        dtype = out.dtype
+        if len(args) <= (name == "standard_gamma"):
+            kwargs.setdefault("size", out.shape)
+
+    def sample(*args: Any, **kwargs: Any) -> np.ndarray:
+        values = np.asarray(method(*args, **kwargs), dtype)
+        if name in _BELOW_ONE:  # rounding to a narrower float may reach 1
+            return np.minimum(values, np.nextafter(values.dtype.type(1), 0))
+        return values
+
+    drawn = call(sample, *args, **kwargs)
+    if out is None:
+        return drawn
+    out.set(drawn.get())
+    return out
+
+
+def _with_methods(cls: type, names: list[str]) -> None:
+    for name in names:
+        setattr(cls, name, functools.partialmethod(vars(cls)["_draw"], name))
+
+
+class RandomState:
+    """The distributions of `numpy.random.RandomState`, as device arrays."""
+
+    def __init__(self, seed: object = None, method: object = None) -> None:
+        self.seed(seed)
+
+    def seed(self, seed: object = None) -> None:
+        """Start again from a seed."""
+        words = None if seed is None else np.ravel(_host.download(seed))
+        self._numpy = np.random.RandomState(np.random.MT19937(words))
+
+    def _draw(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return _draw(getattr(self._numpy, name), *args, **kwargs)
+
+
+class BitGenerator:
+    """A source of random bits. Dask picks its library by the module of this type."""
+
+    def __init__(self, seed: Any = None, *, size: int = -1) -> None:
+        is_sequence = isinstance(seed, np.random.SeedSequence)
+        # Dask spawns generators from this, which has the same name in NumPy and CuPy.
+        self._seed_seq = seed if is_sequence else np.random.SeedSequence(_host.download(seed))
+        self._numpy = np.random.default_rng(self._seed_seq)
+
+
+class XORWOW(BitGenerator):
+    """CuPy's default. Like the other two, it gives NumPy's bits here."""
+
+
+class MRG32k3a(BitGenerator):
+    """See XORWOW."""
+
+
+class Philox4x3210(BitGenerator):
+    """See XORWOW."""
+
+
+class Generator:
+    """Distributions of `numpy.random.Generator`, as device arrays."""
+
+    def __init__(self, bit_generator: BitGenerator) -> None:
+        self.bit_generator = bit_generator
+
+    def _draw(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if name != "uniform":
+            _names.require_on_device(name, [x for x in args if getattr(x, "ndim", 0)])
+        return _draw(getattr(self.bit_generator._numpy, name), *args, **kwargs)
+
+
+_with_methods(RandomState, [*_OF_BOTH, *_OF_RANDOM_STATE])
+_with_methods(Generator, [*_OF_BOTH, "integers", "random"])
+_state = RandomState()
+
+
+def default_rng(seed: Any = None) -> Generator:
+    """A Generator from a seed or a bit generator."""
+    if isinstance(seed, Generator):
+        return seed
+    return Generator(seed if isinstance(seed, BitGenerator) else XORWOW(seed))
+
+
+def get_random_state() -> RandomState:
+    """The state behind this module's functions."""
+    return _state
+
+
+def set_random_state(rs: RandomState) -> None:
+    """Replace the state behind this module's functions."""
+    global _state
+    _state = rs
+
+
+def seed(seed: object = None) -> None:
+    """Start this module's functions again from a seed."""
+    _state.seed(seed)
+
+
+def _from_the_state(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return _state._draw("random_sample" if name in ("ranf", "sample") else name, *args, **kwargs)
+
+
+_FUNCTIONS = {
+    name: functools.partial(_from_the_state, name)
+    for name in (*_OF_BOTH, *_OF_RANDOM_STATE, *_OF_THE_MODULE)
+}
