@@ -27,59 +27,26 @@ from devarray._compare import (
     poison_report,
 )
 from devarray._cuda import copies, streams
+from devarray._cuda.copies import Range
 from devarray._cuda.devices import Gpu, current_ordinal, gpu_for
 from devarray._cuda.driver import ok, require_devices
 from devarray._cuda.staging import SMALL_BUFFER as LARGEST_RANGE
-from devarray._cuda.streams import WHOLE_DEVICE, StreamLike, stream_for, stream_handle
+from devarray._cuda.streams import LEGACY, WHOLE_DEVICE, StreamLike, stream_for, stream_handle
 from devarray._errors import CudaError
 from devarray._exchange.foreign import Foreign
 from devarray._layout import parse_shape
+from devarray._memory import waits
 from devarray._memory.guards import dense_plan
 from devarray._memory.heaps import heaps
 from devarray._memory.placements import PLAIN_MEMORY
 from devarray._memory.waits import release_holds
 
+# What it passes on as it is.
 __all__ = [
-    "LARGEST_RANGE",
-    "MADE_ON_HOLD",
-    "PLAIN_MEMORY",
-    "Allocation",
-    "CudaError",
-    "Shape",
-    "StreamLike",
-    "activate",
-    "address_of",
-    "allocation_of",
-    "as_device_array",
-    "came_from_empty",
-    "current_ordinal",
-    "describe_unwritten",
-    "gather",
-    "has_shared_padding",
-    "holds_poison",
-    "in_context",
-    "live_sizes",
-    "made_on_hold",
-    "new_array",
-    "new_event",
-    "new_stream",
-    "ok",
-    "ordinal_of",
-    "parse_shape",
-    "plainly_equal",
-    "poison_report",
-    "relayout",
-    "release_holds",
-    "release_memory",
-    "require_devices",
-    "scatter",
-    "skeleton",
-    "stream_for",
-    "stream_handle",
-    "view",
-    "wait",
-    "wrap_pointer",
-    "write",
+    "LARGEST_RANGE", "MADE_ON_HOLD", "PLAIN_MEMORY", "CudaError", "Shape", "StreamLike",
+    "as_device_array", "came_from_empty", "current_ordinal", "describe_unwritten", "holds_poison",
+    "made_on_hold", "ok", "parse_shape", "plainly_equal", "poison_report", "release_holds",
+    "require_devices", "stream_handle",
 ]  # fmt: skip
 
 
@@ -156,6 +123,16 @@ def has_shared_padding(a: DeviceArray) -> bool:
 # Moving
 
 
+def in_turn(a: DeviceArray, stream: StreamLike) -> StreamLike:
+    """`stream`, such that a wait for it covers all that a copy queued on it would follow.
+
+    A blocking stream follows the legacy one only from its next work on, so this gives it some.
+    """
+    if (handle := a._handle(stream)) != LEGACY:
+        waits.order(a._heap.gpu, handle, handle)
+    return stream
+
+
 def new_array(
     cls: type[Array],
     shape: tuple[int, ...],
@@ -171,17 +148,17 @@ def new_array(
     """
     ref = stream_for(stream)
     if isinstance(contents, DeviceArray):
-        return cast(Array, contents._copy(order, ref, resource))
+        return cast(Array, contents._copy(order, ref, resource, in_turn(contents, ref)))
     return allocate(cls, dense_plan(shape, dtype, order), contents, ref, resource)
 
 
-def write(a: DeviceArray, source: np.ndarray | DeviceArray) -> None:
+def write(a: DeviceArray, source: np.ndarray | DeviceArray, stream: StreamLike) -> None:
     """Store an array of the same shape and dtype, from the host or from the same device."""
-    a._write(source)
+    a._write(source, stream)
 
 
 def gather(
-    a: DeviceArray, ranges: list[copies.Range], use: Callable[[int, memoryview], None]
+    a: DeviceArray, ranges: list[Range], use: Callable[[int, memoryview], None], stream: StreamLike
 ) -> None:
     """Download ranges of addresses within `a`, and call `use` with the number and bytes of each."""
     __tracebackhide__ = True
@@ -190,14 +167,21 @@ def gather(
         for index, (buffer, at) in enumerate(copies.gather(gpu, ranges)):
             use(index, buffer.view[at : at + ranges[index][1]])
 
-    a._transfer(None, download)
+    a._transfer(stream, download)
     a._heap.report(a._open(), 0)
 
 
-def scatter(a: DeviceArray, ranges: list[copies.Range], data: memoryview) -> None:
+def scatter(a: DeviceArray, ranges: list[Range], data: memoryview, stream: StreamLike) -> None:
     """Upload consecutive parts of `data` to ranges of addresses within `a`."""
     a._writable().from_empty = False
-    a._transfer(None, copies.scatter, ranges, data)
+    a._transfer(stream, copies.scatter, ranges, data)
+
+
+def unmap_dropped(a: DeviceArray) -> None:
+    """After a read, wait for the device if strict checks have dropped arrays to unmap."""
+    quarantine = a._heap._quarantine
+    if not all(block.placement.borrowed for block in list(quarantine.prompt)):
+        a._heap._tidy(a._stream, quarantine.limit, prompt=True)
 
 
 # The current device

@@ -12,6 +12,8 @@ import pytest
 from cuda.bindings import driver as cu
 from support import Interface, ok, run_python, same, sample
 
+from devarray import DeviceArray
+
 HOST = sample((3, 4), "f4") + 1
 
 
@@ -606,6 +608,37 @@ def test_a_graph_runs_when_it_is_launched(cp):
     assert (output.tolist(), calls) == ([0, 1, 2, 3], [1, 1])
     with pytest.raises(RuntimeError, match="cannot capture on the default"):
         cp.cuda.Stream.null.begin_capture()
+
+
+def test_a_capture_that_another_library_began_records_fills(cp, cuda_stream):
+    output = cp.zeros(4, "u1")
+    with cp.cuda.Stream.from_external(cuda_stream):
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        ok(cu.cuStreamBeginCapture(cuda_stream.handle, relaxed))
+        counters = cp.zeros(4, "u1")
+        output.data.copy_from_async(counters.data, 4)
+        counters.data.memset_async(9, 4)
+        graph = ok(cu.cuStreamEndCapture(cuda_stream.handle))
+        launchable = ok(cu.cuGraphInstantiate(graph, 0))
+        for _ in range(2):
+            cp.get_default_memory_pool().free_all_blocks()
+            ok(cu.cuGraphLaunch(launchable, cuda_stream.handle))
+            assert (output.tolist(), counters.tolist()) == ([0] * 4, [9] * 4)
+    ok(cu.cuGraphExecDestroy(launchable)), ok(cu.cuGraphDestroy(graph))
+
+
+def test_a_read_on_a_blocking_stream_follows_the_default_stream(cp):
+    array, stream = cp.zeros(4, "u1"), cp.cuda.Stream()
+    array.data.memset_async(7, 4, cp.cuda.Stream.null)
+    with stream:
+        assert array.tolist() == [7] * 4
+
+
+def test_dlpack_takes_stream_0_with_a_warning(cp):
+    array = cp.arange(3)
+    with pytest.warns(UserWarning, match="Stream 0"):
+        capsule = array.__dlpack__(stream=0)
+    assert DeviceArray.from_dlpack(capsule).data_ptr() == array.data.ptr
 
 
 def test_the_default_stream_can_be_per_thread(cp):

@@ -1,7 +1,6 @@
 """What devarray.cupy does that CuPy does not."""
 
 import _thread
-import contextlib
 import copy
 import functools
 import pickle
@@ -10,7 +9,7 @@ import types
 
 import numpy as np
 import pytest
-from support import memcpy, memset, run_python
+from support import Interface, memcpy, memset, run_python
 from test_cupy import PARTIAL_WRITES, VIEWS
 
 import devarray
@@ -58,7 +57,7 @@ def test_a_report_names_the_line_that_made_the_array(make, size, cuda_stream):
     memset(array.data.ptr + size, 0, 1, cuda_stream)
     line = make.__code__.co_firstlineno
     with pytest.raises(MemoryCheckError, match=f"allocated at .*test_cupy_extras.py:{line}:"):
-        array.get()
+        array.get(stream=cuda_stream)
 
 
 @pytest.mark.parametrize("make", [cp.zeros, functools.partial(DeviceArray.zeros, dtype="f8")])
@@ -90,6 +89,7 @@ def test_memory_checks_apply(cuda_stream):
             with pytest.raises(AssertionError, match="3 of 3 elements were never written"):
                 cp.testing.assert_allclose(*pair)
     memcpy(output.data.ptr, source.data.ptr, 16, cuda_stream)
+    cuda_stream.sync()
     with pytest.raises(MemoryCheckError, match=r"past the end(.|\n)*cp.empty\(3"):
         output.sum()
 
@@ -99,6 +99,43 @@ def test_a_held_stream_holds_cupy_arrays(cuda_held_stream, cuda_stream):
         source, output = cp.arange(3.0), cp.empty(3)
     memcpy(output.data.ptr, source.data.ptr, 24, cuda_stream)
     assert cp.isnan(output).all()
+
+
+USES = """
+    a.get(); a.tolist(); repr(a); a + 1; a.copy(); a.astype("f"); a[[0, 3]]; a.set(a.get()); a += 1;
+    a[:] = 1; a[1:] = a[:3]; a[[0, 1, 3]] = 1; a.take([0], out=a[:1]); cp.add(foreign, a);
+    cp.testing.assert_array_equal(a, a); a.data.memset(0, 4); a.data.copy_from(a.data + 2, 2)
+"""
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("statement", [statement.strip() for statement in USES.split(";")])
+def test_a_use_waits_for_the_current_stream_and_no_other(statement):
+    side, ours = cp.cuda.Stream(non_blocking=True), cp.cuda.Stream()
+    for current in (cp.cuda.Stream.null, ours):
+        array, ran = cp.zeros(4, "u1"), []
+        foreign = Interface(array.__cuda_array_interface__, array)
+        cp.asarray(foreign)  # a dropped borrow is no reason to wait
+        with current:
+            side.launch_host_func(ran.append, "side")
+            current.launch_host_func(ran.append, "current")
+            exec(statement, {"cp": cp, "a": array, "foreign": foreign})
+            assert ran == ["current"]
+        side.synchronize()
+
+
+@pytest.mark.simulated
+def test_strict_checks_unmap_dropped_arrays_after_a_read():
+    source = """
+        import devarray.cupy as cp
+        side, output = cp.cuda.Stream(non_blocking=True), cp.zeros(1, "u1")
+        pointer = cp.ones(3).data.ptr
+        output.data.memset_async(7, 1, side)
+        assert not cu.cuMemGetAddressRange(pointer)[0]
+        assert output.get() == [0]  # the side stream was never joined
+        assert cu.cuMemGetAddressRange(pointer)[0]
+    """
+    run_python(source, DEVARRAY_CHECKS="strict")
 
 
 def test_its_streams_work_with_device_array():
@@ -214,6 +251,7 @@ def test_a_partial_write_spares_what_a_kernel_writes_meanwhile(statement, cuda_s
         @property
         def __cuda_array_interface__(self):
             memset(array.data.ptr, 9, 1, cuda_stream)
+            cuda_stream.sync()
             return self.mask.__cuda_array_interface__
 
     exec(statement, {"xp": cp, "a": array, "mask": Mask()})
@@ -236,6 +274,7 @@ def test_arrays_can_be_made_and_exported_during_a_capture(mode):
     for _ in range(2):  # each launch starts from the first contents, as in CuPy
         devarray.check()
         graph.launch(stream)
+        stream.synchronize()
         assert (output.tolist(), made[0].tolist()) == ([0] * 4, [1] * 4)
 
 
@@ -246,8 +285,7 @@ def test_what_cannot_be_captured_is_refused(statement):
         stream.begin_capture()
         with pytest.raises(RuntimeError, match="being captured"):
             exec(statement, {"a": array})
-        with contextlib.suppress(cp.cuda.runtime.CUDARuntimeError):  # the wait may have broken it
-            stream.end_capture()
+        stream.end_capture()
     assert array.tolist() == [1] * 4
 
 

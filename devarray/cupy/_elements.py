@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from devarray import DeviceArray, _extend
+from devarray.cupy.cuda._stream import turn
 
 __tracebackhide__ = True
 # Elements this close are read in one copy, with what lies between them.
@@ -29,7 +30,7 @@ def read(a: DeviceArray, offsets: np.ndarray) -> np.ndarray:
     if not (0 < a.itemsize <= _LARGEST_ELEMENT and len(offsets)):
         each = np.empty(len(offsets), a.dtype)
         for index, offset in enumerate(offsets.tolist()):
-            _spaced(a, offset, (), ()).to_numpy(out=each[index, ...])
+            _spaced(a, offset, (), ()).to_numpy(out=each[index, ...], stream=turn(a))
         return each
     addresses, positions = np.unique(_extend.address_of(a) + offsets, return_inverse=True)
     values = np.empty(len(addresses), (np.void, a.itemsize))
@@ -41,7 +42,7 @@ def read(a: DeviceArray, offsets: np.ndarray) -> np.ndarray:
         at_each_byte = np.ndarray(len(data) - a.itemsize + 1, values.dtype, data, 0, (1,))
         values[first:end] = at_each_byte[addresses[first:end] - addresses[first]]
 
-    _extend.gather(a, ranges, pick)
+    _extend.gather(a, ranges, pick, turn(a))
     return values[positions].view(a.dtype)
 
 
@@ -49,7 +50,7 @@ def write(a: DeviceArray, offsets: np.ndarray, values: np.ndarray) -> None:
     """Write only the elements at these offsets. Of duplicates, the last wins."""
     steps = np.diff(offsets)
     if len(steps) > 1 and abs(steps[0]) >= a.itemsize and (steps == steps[0]).all():
-        _extend.write(_spaced(a, int(offsets[0]), values.shape, (int(steps[0]),)), values)
+        _extend.write(_spaced(a, int(offsets[0]), values.shape, (int(steps[0]),)), values, turn(a))
     elif _extend.has_shared_padding(a):
         for name in a.dtype.names or ():
             field = DeviceArray.__getitem__(a, name)
@@ -58,11 +59,11 @@ def write(a: DeviceArray, offsets: np.ndarray, values: np.ndarray) -> None:
     elif 0 < a.itemsize <= _LARGEST_ELEMENT and len(offsets):
         addresses, positions = np.unique(_extend.address_of(a) + offsets[::-1], return_index=True)
         data = values.view((np.void, a.itemsize))[::-1][positions].view(np.uint8)
-        _extend.scatter(a, _runs(addresses, a.itemsize, 0)[1], data.data)
+        _extend.scatter(a, _runs(addresses, a.itemsize, 0)[1], data.data, turn(a))
     elif a.readonly or len(offsets):
-        _extend.scatter(a, [], memoryview(b""))  # refuses a read-only array
+        _extend.scatter(a, [], memoryview(b""), turn(a))  # refuses a read-only array
         for index, offset in enumerate(offsets.tolist()):
-            _extend.write(_spaced(a, offset, (), ()), values[index, ...])
+            _extend.write(_spaced(a, offset, (), ()), values[index, ...], turn(a))
 
 
 def _spaced(a: DeviceArray, offset: int, shape: tuple, strides: tuple) -> DeviceArray:

@@ -9,6 +9,7 @@ import numpy as np
 
 from devarray import DeviceArray, _extend
 from devarray.cupy import _arithmetic, _elements, _placement, _selection
+from devarray.cupy.cuda._stream import turn
 
 __tracebackhide__ = True
 # These change their first argument: all of it, or some elements.
@@ -45,7 +46,7 @@ class Mirrors:
         if id(value) not in self.pairs:
             if (array := _placement.on_device(DeviceArray, value)) is None:
                 return value
-            host = array.to_numpy()
+            host = array.to_numpy(stream=turn(array))
             host.flags.writeable = not array.readonly
             self.pairs[id(value)] = array, host
         return self.pairs[id(value)][1]
@@ -139,7 +140,7 @@ def _write_back(array: DeviceArray, host: np.ndarray, before: np.ndarray | None)
     """Write all elements or, given what they were, only those that changed."""
     with WRITING:
         if before is None:
-            return _extend.write(array, host)
+            return _extend.write(array, host, turn(array))
         raw = np.dtype((np.void, host.itemsize))
         changed = np.asarray(host.view(raw) != before.view(raw))
         offsets = _selection.select(_extend.skeleton(array), changed)

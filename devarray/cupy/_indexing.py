@@ -7,6 +7,7 @@ import numpy as np
 from devarray import DeviceArray, _extend
 from devarray.cupy import _arithmetic, _elements, _host, _names, _placement, _selection
 from devarray.cupy._placement import Array
+from devarray.cupy.cuda._stream import turn
 
 __tracebackhide__ = True
 _BASIC = (int, slice, type(None), type(...), str, np.integer)
@@ -48,7 +49,7 @@ def assign(target: DeviceArray, value: object) -> None:
             )
         source = _broadcast(values, target.shape)
     with _host.WRITING:
-        _extend.write(target, source)
+        _extend.write(target, source, turn(target))
 
 
 def host_values(value: Any, dtype: np.dtype | None, order: Any = None) -> np.ndarray:
@@ -75,7 +76,7 @@ def take(a: Array, indices: Any, axis: int | None, out: Array | None, mode: str 
         offsets = _selection.select(skeleton, (*[slice(None)] * axis, indices))
     if out is None:
         return _gather(a, offsets)
-    out.copy_from_host(_read(a, offsets))
+    out.copy_from_host(_read(a, offsets), stream=turn(out))
     return out
 
 

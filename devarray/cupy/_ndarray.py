@@ -5,6 +5,7 @@ import gc
 import math
 import pickle
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, Self
 
@@ -90,8 +91,9 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         out: np.ndarray | None = None,
         blocking: bool = True,
     ) -> np.ndarray:
-        """Wait, check the array, and copy it to the host."""
-        host = self.to_numpy(out=out, stream=stream)
+        """Wait for `stream`, by default the current one, check the array, and download it."""
+        host = self.to_numpy(out=out, stream=_stream.turn(self, stream))
+        _extend.unmap_dropped(self)
         return np.asarray(host, None, order) if out is None else out
 
     def set(self, arr: np.ndarray, stream: StreamLike | None = None) -> None:
@@ -99,7 +101,7 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         if not isinstance(arr, np.ndarray):
             raise TypeError(f"Only numpy.ndarray can be set, not {type(arr)}; assign to a[...]")
         with _host.WRITING:
-            self.copy_from_host(arr, stream=stream)
+            self.copy_from_host(arr, stream=_stream.turn(self, stream))
 
     def fill(self, value: Any) -> None:
         """Set every element to one value."""
@@ -142,7 +144,7 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         return self.get().tobytes()
 
     def __repr__(self) -> str:
-        return DeviceArray.__repr__(self) if self.closed else repr(self.to_numpy())
+        return DeviceArray.__repr__(self) if self.closed else repr(self.get())
 
     # Describing
 
@@ -168,6 +170,12 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         doc="The length of each axis. Setting it reshapes in place.",
     )
     _export_stream = _stream.ordering_handle
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        if stream == 0:
+            advice = "Stream 0 breaks the DLPack protocol; pass 1 for the legacy default stream"
+            warnings.warn(advice, stacklevel=2)
+        return super().__dlpack__(stream=1 if stream == 0 else stream, **options)
 
     def toDlpack(self) -> object:
         """A DLPack capsule."""
@@ -386,7 +394,7 @@ def _computed(method: Callable, /, *args: object, **kwargs: object) -> object:
 
 
 def _as_python(method: Callable, a: ndarray, /, *args: object, **kwargs: object) -> object:
-    host = a.to_numpy()
+    host = a.get(order="K")
     if method.__name__ not in ("__format__", "__str__", "tobytes", "tofile"):
         _host.require_written([host])
     return method(host, *_host.download(args), **kwargs)

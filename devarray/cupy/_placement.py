@@ -1,13 +1,14 @@
 """Put new arrays where CuPy would: on the current device and stream, by the current allocator."""
 
 import math
+import weakref
 from typing import Any, TypeVar
 
 import numpy as np
 
 from devarray import DeviceArray, _extend
 from devarray.cupy._arithmetic import supported
-from devarray.cupy.cuda import _memory, _stream
+from devarray.cupy.cuda import _memory, _runtime, _stream
 
 Array = TypeVar("Array", bound=DeviceArray)
 Values = np.ndarray | DeviceArray | bytes | None
@@ -18,12 +19,13 @@ def create(cls: type[Array], shape: tuple, dtype: np.dtype, order: str, values: 
     current = _stream.get_current_stream()
     resource = _memory.resource_for(math.prod(shape) * dtype.itemsize)
     array = _extend.new_array(cls, shape, dtype, order, values, current, resource)
-    if current._captured is not None:
-        # CuPy's graph would write the first contents on each launch, and its pool keeps the memory.
-        current._captured.append(array)
+    if current.ptr > _runtime.streamLegacy and current.is_capturing():
+        if current._captured is not None:  # CuPy's pool would keep the memory for the graph
+            current._captured.append(array)
         if array.size and not _extend.came_from_empty(array):
+            # Each launch writes the first contents again, from a copy that lasts as the array does.
             first = _extend.new_array(cls, shape, dtype, order, values, None, _extend.PLAIN_MEMORY)
-            current._captured.append(first)
+            weakref.finalize(_extend.allocation_of(array).claim, list.clear, [first])
             _memory.pointer_to(array).copy_from_async(first.data_ptr(), array.nbytes, current)
     return array
 

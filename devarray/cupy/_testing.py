@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from devarray import DeviceArray, _extend
+from devarray import _extend
 from devarray.cupy import _host
+from devarray.cupy._ndarray import ndarray
+from devarray.cupy._placement import on_device
 
 __tracebackhide__ = True
 
@@ -45,9 +47,9 @@ def _lenient(assertion: Callable, tolerances: Callable | None = None) -> Callabl
 
 def _fetch(value: object) -> tuple[object, bool]:
     """`value` on the host, and whether its memory came from `empty`."""
-    if isinstance(value, DeviceArray):
-        return value.to_numpy(), _extend.came_from_empty(value)
-    return _host.download(value), False
+    if (a := on_device(ndarray, value)) is None:
+        return _host.download(value), False
+    return a.get(order="K"), _extend.came_from_empty(a)
 
 
 def _tolerances(rtol: Any = 1e-7, atol: Any = 0, *rest: Any, **others: Any) -> tuple[float, float]:

@@ -179,8 +179,8 @@ def memcpyAsync(dst: int, src: int, size: int, kind: int, stream: int) -> None:
 
 
 def memcpy(dst: int, src: int, size: int, kind: int) -> None:
-    """Wait for the device, then copy."""
-    deviceSynchronize()
+    """Copy on the legacy default stream, and wait."""
+    _extend.release_holds()
     memcpyAsync(dst, src, size, kind, streamLegacy)
     streamSynchronize(streamLegacy)
 
@@ -191,7 +191,6 @@ def memsetAsync(ptr: int, value: int, size: int, stream: int) -> None:
 
 
 def memset(ptr: int, value: int, size: int) -> None:
-    """Wait for the device, then fill with one byte."""
-    deviceSynchronize()
+    """Fill with one byte on the legacy default stream, and wait."""
     memsetAsync(ptr, value, size, streamLegacy)
     streamSynchronize(streamLegacy)

@@ -39,6 +39,11 @@ def ordering_handle(array: DeviceArray) -> int:
     return get_current_stream(_extend.ordinal_of(array)).ptr or _DEFAULT_HANDLE
 
 
+def turn(array: DeviceArray, stream: StreamLike | None = None) -> StreamLike:
+    """What a read or write of the array waits for: `stream`, by default the current one."""
+    return _extend.in_turn(array, stream or get_current_stream(_extend.ordinal_of(array)))
+
+
 def handle_of(stream: StreamLike | None) -> int:
     """The handle of `stream`, by default the current one."""
     return stream_handle(stream) if stream else get_current_stream().ptr or _DEFAULT_HANDLE
