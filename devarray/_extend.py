@@ -115,6 +115,13 @@ def allocation_of(a: DeviceArray) -> Allocation:
     return Allocation(block.address + layout.low, layout.high - layout.low, a._lease, source)
 
 
+def is_private(a: DeviceArray) -> bool:
+    """Whether no kernel can know its address, and all between its elements is plain data."""
+    block = a._open()
+    is_dense = block.layout.high - block.layout.low == block.layout.nbytes
+    return is_dense and not (block.exported or block.placement.borrowed)
+
+
 def has_shared_padding(a: DeviceArray) -> bool:
     """Whether the gaps in its records may hold other fields, so that a write must skip them."""
     return shares_padding(a._open(), a.dtype)

@@ -507,6 +507,24 @@ def test_testing_is_lenient(cp):
             cp.testing.assert_array_equal(cp.ones(3), wrong)
 
 
+def test_shaped_arrays(cp):
+    counts, state = np.arange(1, 7).reshape(2, 3), np.random.RandomState(0)
+    first, second = state.rand(2, 3), state.rand(2, 3)
+    bits = np.random.RandomState(4).randint(2, size=(2, 3))
+    for name, options, expected in [
+        ("shaped_arange", {}, counts.astype("f4")),
+        ("shaped_arange", {"dtype": bool, "order": "F"}, np.asfortranarray(counts % 2 == 0)),
+        ("shaped_reverse_arange", {"dtype": "c16"}, (7 - counts) * (1 + 1j)),
+        ("shaped_random", {}, (10 * first).astype("f4")),
+        ("shaped_random", {"dtype": "c16", "scale": 3}, 3 * (first + 1j * second)),
+        ("shaped_random", {"dtype": bool, "seed": 4}, bits == 1),
+    ]:
+        made = getattr(cp.testing, name)((2, 3), **options)
+        assert (type(made), made.strides) == (cp.ndarray, expected.strides)
+        same(made.get(), expected)
+        same(getattr(cp.testing, name)((2, 3), np, **options), expected)
+
+
 def test_random(cp):
     def draws():
         cp.random.seed(3)

@@ -5,11 +5,13 @@ import copy
 import functools
 import pickle
 import queue
+import tracemalloc
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import Interface, memcpy, memset, run_python
+from support import Interface, memcpy, memset, run_python, same, sample
 from test_cupy import PARTIAL_WRITES, VIEWS
 
 import devarray
@@ -399,6 +401,70 @@ def test_an_evenly_spaced_write_takes_few_calls_and_spares_the_gaps():
     assert len(trace.calls) < 50
     assert trace.copied <= 40_000
     assert (array.get() == 7 * mask).all()
+
+
+SCATTERED = [
+    "a[a > 50] = 0", "a[:, ix[:400] % 600] = 1", "xp.put(a, ix, 1)", "xp.add.at(a.ravel(), ix, 1)",
+    "xp.copyto(a, a[0] + 1, where=a > 50)", "xp.putmask(a, a > 50, 0)",
+]  # fmt: skip
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("statement", SCATTERED)
+def test_a_dense_write_takes_few_calls_if_the_pointer_never_left(statement):
+    host, ix = sample((700, 600), "i4"), np.random.default_rng(0).integers(420_000, size=300_000)
+    names = {"xp": cp, "a": cp.asarray(host), "ix": cp.asarray(ix)}
+    with simulator.trace() as trace:
+        exec(statement, names)
+    assert len(trace.calls) < 500
+    exec(statement, {"xp": np, "a": host, "ix": ix})
+    same(names["a"].get(), host)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("borrowed", [False, True])
+def test_a_write_touches_only_its_elements_once_the_pointer_has_left(borrowed):
+    array = cp.zeros(1000, "u1")
+    interface = array.__cuda_array_interface__
+    target = cp.asarray(Interface(interface, array)) if borrowed else array
+    with simulator.trace() as trace:
+        target[[0, 1, 999]] = 7
+    assert trace.copied == 3
+
+
+def test_a_dense_write_spares_the_space_between_far_rows():
+    host = sample((1024, 4000), "u1")
+    array = cp.asarray(testing.with_layout(host, "far-apart"))
+    array[:2, ::-1][[0, 1]] = host[:2, ::-1][[0, 1]] = np.arange(4000, dtype="u1")
+    same(array[:3].get(), host[:3])
+
+
+def test_a_dense_write_loses_no_write_of_another_thread():
+    array = cp.zeros(4, "i4")
+    with ThreadPoolExecutor(1) as pool:
+        counting = pool.submit(lambda: [cp.add.at(array, [1], 1) for _ in range(100)])
+        while not counting.done():
+            array[[0, 3]] = 7
+    assert array.tolist() == [7, 100, 0, 7]
+
+
+@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize(
+    "statement", ["a[mask] = 1", "cp.copyto(a, 1, where=mask)", "a[[0, 1]] = 1", "a.flat[:] = 1"]
+)
+def test_host_memory_follows_the_bytes_written(statement, exported):
+    array = cp.zeros((2, 2 << 20), "u1")
+    names = {"cp": cp, "a": array, "mask": cp.ones(array.shape, bool)}
+    if exported:
+        array.data_ptr()
+    tracemalloc.start()
+    try:
+        exec(statement, names)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 7 * array.nbytes  # one offset for each element would be 8 times
+    assert array.get().all()
 
 
 def test_public_names_have_docstrings():

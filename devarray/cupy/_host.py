@@ -14,7 +14,7 @@ from devarray.cupy.cuda._stream import turn
 __tracebackhide__ = True
 # These change their first argument: all of it, or some elements.
 _REWRITING = {"byteswap", "nan_to_num", "partition", "shuffle", "sort"}
-_SCATTERING = {"copyto", "fill_diagonal", "place", "put_along_axis", "putmask"}
+_SCATTERING = {"fill_diagonal", "place", "put_along_axis", "putmask"}
 # CuPy computes into new memory in C order, but for these. NumPy may return a view from the first.
 _COPYING = {"around", "diag", "round"}
 _KEEPING_ORDER = {"eye", "load", "nan_to_num", "pad", "roll"}
@@ -109,7 +109,7 @@ def call(cls: type[DeviceArray], function: Callable, /, *args: Any, **kwargs: An
         kwargs = {key: mirrors.download(value) for key, value in kwargs.items()}
         if name in _JUDGING or name in _COMPARING:
             require_written(args[: 1 + (name in _COMPARING)])
-        named = (kwargs[key] for key in ("a", "arr", "dst", "x") if key in kwargs)
+        named = (kwargs[key] for key in ("a", "arr", "x") if key in kwargs)
         first = args[0] if args else next(named, None)
         others = _flattened([*args[1:], *kwargs.values()])
         # What is written only in part is compared with this afterwards.
@@ -143,8 +143,7 @@ def _write_back(array: DeviceArray, host: np.ndarray, before: np.ndarray | None)
             return _extend.write(array, host, turn(array))
         raw = np.dtype((np.void, host.itemsize))
         changed = np.asarray(host.view(raw) != before.view(raw))
-        offsets = _selection.select(_extend.skeleton(array), changed)
-        _elements.write(array, offsets, host[changed])
+        _elements.write(array, _selection.select(_extend.skeleton(array), changed), host[changed])
 
 
 def require_written(operands: Iterable[object]) -> None:

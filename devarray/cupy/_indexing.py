@@ -1,5 +1,6 @@
 """Indexing and assignment with CuPy's rules. Only the selected elements move."""
 
+import math
 from typing import Any, Generic, Self
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from devarray import DeviceArray, _extend
 from devarray.cupy import _arithmetic, _elements, _host, _names, _placement, _selection
 from devarray.cupy._placement import Array
+from devarray.cupy._selection import Selection
 from devarray.cupy.cuda._stream import turn
 
 __tracebackhide__ = True
@@ -23,15 +25,15 @@ def _gives_view(key: object) -> bool:
 
 def get_item(a: Array, key: object) -> Array:
     key = _host.download(key)
-    return DeviceArray.__getitem__(a, key) if _gives_view(key) else _gather(a, _offsets(a, key))
+    return DeviceArray.__getitem__(a, key) if _gives_view(key) else _gather(a, _select(a, key))
 
 
 def set_item(a: DeviceArray, key: object, value: object) -> None:
     key = _host.download(key)
     if _gives_view(key):
         return assign(DeviceArray.__getitem__(a, key), value)
-    offsets = _offsets(a, key)
-    _scatter(a, offsets, _broadcast(host_values(value, a.dtype), offsets.shape))
+    selection = _select(a, key)
+    _scatter(a, selection, _broadcast(host_values(value, a.dtype), selection.shape))
 
 
 def assign(target: DeviceArray, value: object) -> None:
@@ -66,39 +68,38 @@ def host_values(value: Any, dtype: np.dtype | None, order: Any = None) -> np.nda
         return np.asarray(host, dtype, order)
 
 
-def take(a: Array, indices: Any, axis: int | None, out: Array | None, mode: str = "wrap") -> Array:
+def assign_where(a: DeviceArray, value: object, where: object) -> None:
+    """`copyto` with a mask."""
+    mask = np.broadcast_to(np.asarray(_host.download(where)).astype(bool, casting="safe"), a.shape)
+    values = host_values(value, a.dtype)
+    set_item(a, mask, _broadcast(values, a.shape)[mask] if values.ndim else values)
+
+
+def take(a: Array, indices: Any, axis: int | None, mode: str = "wrap") -> Array:
     skeleton, indices = np.atleast_1d(_extend.skeleton(a)), _host.download(indices)
     if axis is None:
-        offsets = _selection.select_flat(skeleton, indices, mode)
-    else:
-        axis = np.lib.array_utils.normalize_axis_index(axis, skeleton.ndim)
-        indices = _selection.in_range(indices, skeleton.shape[axis], mode)
-        offsets = _selection.select(skeleton, (*[slice(None)] * axis, indices))
-    if out is None:
-        return _gather(a, offsets)
-    out.copy_from_host(_read(a, offsets), stream=turn(out))
-    return out
+        return _gather(a, _selection.select_flat(skeleton, indices, mode))
+    axis = np.lib.array_utils.normalize_axis_index(axis, skeleton.ndim)
+    indices = _selection.in_range(indices, skeleton.shape[axis], mode)
+    return _gather(a, _selection.select(skeleton, (*[slice(None)] * axis, indices)))
 
 
 def put(a: DeviceArray, indices: Any, values: object, mode: str) -> None:
-    offsets = _selection.select_flat(_extend.skeleton(a), _host.download(indices), mode)
-    if (host := host_values(values, a.dtype)).size:
-        _scatter(a, offsets, np.resize(host, offsets.shape))
+    selection = _selection.select_flat(_extend.skeleton(a), _host.download(indices), mode)
+    if (host := host_values(values, a.dtype).ravel()).size:
+        _scatter(a, selection, np.tile(host, -(-math.prod(selection.shape) // host.size)))
 
 
 def apply_at(ufunc: np.ufunc, a: DeviceArray, key: object, *operand: object) -> None:
     """`ufunc.at`."""
-    selected = _offsets(a, key)
-    offsets, positions = np.unique(selected, return_inverse=True)
-    # Flat, because NumPy misreads an operand that it has to broadcast to the indices.
-    operands = [
-        _broadcast(np.asarray(x), selected.shape).ravel() if np.ndim(x) else x
-        for x in _host.download(operand)
-    ]
+    selection, operand = _select(a, _host.download(key)), _host.download(operand)
+    operands: list[Any] = [_broadcast(x, selection.shape) if np.ndim(x) else x for x in operand]
     with _host.WRITING, np.errstate(all="ignore"):
-        values = _read(a, offsets)
-        ufunc.at(values, positions.ravel(), *operands)
-        _scatter(a, offsets, values)
+        for part, selected in _elements.parts(selection):
+            offsets, positions = np.unique(selected, return_inverse=True)
+            values = _elements.read_at(a, offsets)
+            ufunc.at(values, positions, *(x.flat[part] if np.ndim(x) else x for x in operands))
+            _elements.write_at(a, offsets, values)
 
 
 class Flat(Generic[Array]):
@@ -117,7 +118,7 @@ class Flat(Generic[Array]):
         return self[next(self._remaining)]
 
     def __getitem__(self, key: object) -> Array:
-        return take(self.base, self._indices(key), None, None, "raise")
+        return take(self.base, self._indices(key), None, "raise")
 
     def __setitem__(self, key: object, value: object) -> None:
         put(self.base, self._indices(key), value, "raise")
@@ -126,36 +127,28 @@ class Flat(Generic[Array]):
         """The elements in a new 1-d array."""
         return self[:]
 
-    def _indices(self, key: object) -> np.ndarray:
-        if key is ...:
-            key = slice(None)
-        if isinstance(key, slice):
-            return np.arange(*key.indices(len(self)))
-        if not isinstance(key, int | np.integer) or isinstance(key, bool):
+    def _indices(self, key: object) -> object:
+        if isinstance(key, bool) or not (key is ... or isinstance(key, int | np.integer | slice)):
             raise IndexError("unsupported iterator index; pass an integer or a slice, as in CuPy")
-        return np.asarray(key)
+        return slice(None) if key is ... else key
 
 
-def _offsets(a: DeviceArray, key: object) -> np.ndarray:
-    items = _host.download(key if isinstance(key, tuple) else (key,))
-    _host.require_written(items)
-    return _selection.select(_extend.skeleton(a), items)
+def _select(a: DeviceArray, key: object) -> Selection:
+    _host.require_written(key if isinstance(key, tuple) else (key,))
+    return _selection.select(_extend.skeleton(a), key)
 
 
-def _read(a: DeviceArray, offsets: np.ndarray) -> np.ndarray:
-    return _elements.read(a, offsets.ravel()).reshape(offsets.shape)
+def _gather(a: Array, selection: Selection) -> Array:
+    return _placement.upload(type(a), _elements.read(a, selection))
 
 
-def _gather(a: Array, offsets: np.ndarray) -> Array:
-    return _placement.upload(type(a), _read(a, offsets))
-
-
-def _scatter(a: DeviceArray, offsets: np.ndarray, values: np.ndarray) -> None:
+def _scatter(a: DeviceArray, selection: Selection, values: np.ndarray) -> None:
     with _host.WRITING:
-        _elements.write(a, offsets.ravel(), values.ravel())
+        _elements.write(a, selection, values)
 
 
-def _broadcast(host: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _broadcast(values: Any, shape: tuple[int, ...]) -> np.ndarray:
+    host = np.asarray(values)
     while host.ndim > len(shape) and len(host) == 1:
         host = host[0, ...]
     try:

@@ -110,7 +110,7 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: object = None
     if where is None:
         _indexing.assign(dst, source)
     else:
-        call(np.copyto, dst, _indexing.host_values(source, dst.dtype), where=where)
+        _indexing.assign_where(dst, source, where)
 
 
 _SPECIAL: dict[str, Callable] = {

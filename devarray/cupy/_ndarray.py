@@ -189,7 +189,10 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
 
     def take(self, indices: object, axis: int | None = None, out: Self | None = None) -> Self:
         """The elements at `indices` along an axis, or of the flattened array."""
-        return _indexing.take(self, indices, axis, out)
+        taken = _indexing.take(self, indices, axis)
+        if out is not None:
+            out.set(taken.get())
+        return taken if out is None else out
 
     def put(self, indices: object, values: object, mode: str = "wrap") -> None:
         """Write `values`, repeated as needed, at `indices` of the flattened array."""

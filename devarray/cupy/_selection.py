@@ -1,62 +1,84 @@
 """Which elements an index selects, as byte offsets, at a cost that follows their number."""
 
 import itertools
-from typing import Any
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 
-def select(skeleton: np.ndarray, key: object) -> np.ndarray:
-    """The offset of each element of `skeleton[key]`. Integer arrays wrap around, as in CuPy."""
+class Selection(NamedTuple):
+    shape: tuple[int, ...]
+    # In C order, and a part at a time, because an offset may be far larger than its element.
+    offsets: Iterator[np.ndarray]
+
+
+def select(skeleton: np.ndarray, key: object) -> Selection:
+    """The elements of `skeleton[key]`. Integer arrays wrap around, as in CuPy."""
     items = [_as_array(item) for item in (key if isinstance(key, tuple) else (key,))]
+    if len(items) == 1 and _kind(items[0]) == "b" and items[0].shape == skeleton.shape:
+        mask = items[0].ravel()
+        parts = (_offsets(n[mask[n]], skeleton) for n in _counting(mask.size, skeleton))
+        return Selection((int(np.count_nonzero(mask)),), parts)
     # NumPy finds all that is wrong with the key.
-    skeleton[tuple(np.zeros_like(item) if _kind(item) in "iu" else item for item in items)]
+    shape = skeleton[tuple(np.zeros_like(x) if _kind(x) in "iu" else x for x in items)].shape
     if not any(item is ... for item in items):
         items.append(...)
     named = sum(x.ndim if _kind(x) == "b" else x is not None and x is not ... for x in items)
     axes = zip(skeleton.shape, skeleton.strides, strict=True)
 
-    # Shrink each axis to what is taken from it, and let NumPy lay out the result. All arrays are
-    # broadcast together, so one axis carries their sum and the others have one element.
-    tables: list[np.ndarray] = []
-    shrunk: list[Any] = []
-    picked, carrier = np.zeros((), np.int64), None
-    for item in items:
-        if item is None:
-            shrunk.append(None)
-        elif item is ...:
-            whole = itertools.islice(axes, skeleton.ndim - named)
-            tables += [np.arange(length) * stride for length, stride in whole]
-            shrunk.append(...)
+    sliced: list[tuple[int, int]] = []  # the length and stride of each axis that stays
+    picked = np.zeros((), np.int64)  # what all the arrays and integers add, broadcast together
+    start, places = 0, {}  # for each of those in the key, how many sliced axes come before it
+    for place, item in enumerate(items):
+        if item is ...:
+            sliced += itertools.islice(axes, skeleton.ndim - named)
         elif isinstance(item, slice):
             length, stride = next(axes)
-            tables.append(np.arange(*item.indices(length)) * stride)
-            shrunk.append(slice(None))
-        else:
+            taken = range(length)[item]
+            start += taken.start * stride
+            sliced.append((len(taken), taken.step * stride))
+        elif item is not None:
+            places[place] = len(sliced)
             if _kind(item) != "b":
                 length, stride = next(axes)
                 picked = picked + np.asarray(item).astype(np.int64) % max(length, 1) * stride
             elif item.ndim:
                 picked = picked + sum(index * next(axes)[1] for index in item.nonzero())
-            else:
-                picked = picked + np.zeros(int(item), np.int64)
-            carrier = len(tables), len(shrunk)
-            tables.append(np.zeros(1, np.int64))
-            shrunk.append(0)
-    if carrier:
-        tables[carrier[0]] = picked.ravel()
-        shrunk[carrier[1]] = np.arange(picked.size).reshape(picked.shape)
-    return np.asarray(np.asarray(sum(np.ix_(*tables)), np.int64)[tuple(shrunk)])
+    # NumPy puts the picked axis where the arrays are, or first if anything lies between them.
+    at = places[min(places)] if places and max(places) - min(places) < len(places) else 0
+    lengths, strides = zip(*sliced[:at], (picked.size, 0), *sliced[at:], strict=True)
+    positions = (np.unravel_index(n, lengths) for n in _counting(math.prod(shape), skeleton))
+    return Selection(shape, (start + picked.take(p[at]) + _dot(p, strides) for p in positions))
 
 
-def select_flat(skeleton: np.ndarray, indices: ArrayLike, mode: str) -> np.ndarray:
-    """The offsets of the elements with these numbers in C order."""
-    skeleton, numbers = np.atleast_1d(skeleton), in_range(indices, skeleton.size, mode)
-    if not numbers.size:
-        return numbers
-    position = zip(np.unravel_index(numbers, skeleton.shape), skeleton.strides, strict=True)
-    return np.asarray(sum(index * stride for index, stride in position))
+def select_flat(skeleton: np.ndarray, indices: ArrayLike | slice, mode: str) -> Selection:
+    """The elements with these numbers in C order."""
+    if isinstance(indices, slice):
+        taken = range(skeleton.size)[indices]
+        shape: tuple[int, ...] = (len(taken),)
+        parts = (taken.start + n * taken.step for n in _counting(len(taken), skeleton))
+    else:
+        numbers = in_range(indices, skeleton.size, mode)
+        shape, parts = numbers.shape, (numbers.flat[n] for n in _counting(numbers.size, skeleton))
+    return Selection(shape, (_offsets(part, skeleton) for part in parts))
+
+
+def _counting(count: int, skeleton: np.ndarray) -> Iterator[np.ndarray]:
+    """The numbers below `count`, in parts that are small beside the array, and not many."""
+    step = max(1 << 18, skeleton.size // 64)
+    return (np.arange(first, min(first + step, count)) for first in range(0, count, step))
+
+
+def _offsets(numbers: np.ndarray, skeleton: np.ndarray) -> np.ndarray:
+    skeleton = np.atleast_1d(skeleton)
+    return _dot(np.unravel_index(numbers, skeleton.shape), skeleton.strides)
+
+
+def _dot(position: Sequence[np.ndarray], strides: Sequence[int]) -> Any:
+    return sum(index * stride for index, stride in zip(position, strides, strict=True))
 
 
 def in_range(indices: ArrayLike, length: int, mode: str) -> np.ndarray:

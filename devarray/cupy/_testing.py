@@ -1,6 +1,7 @@
 """CuPy's assertions: NumPy's lenient rules, except that poison passes for nothing."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from devarray import _extend
 from devarray.cupy import _host
-from devarray.cupy._ndarray import ndarray
+from devarray.cupy._ndarray import array, ndarray
 from devarray.cupy._placement import on_device
 
 __tracebackhide__ = True
@@ -75,3 +76,35 @@ def assert_array_list_equal(
         raise AssertionError(f"List size is different: {len(xlist)} and {len(ylist)}")
     for x, y in zip(xlist, ylist, strict=True):
         assert_array_equal(x, y, err_msg, verbose)
+
+
+def shaped_arange(shape: Any, xp: Any = None, dtype: Any = np.float32, order: str = "C") -> Any:
+    """1, 2, 3 and so on. Bools are true where that is even; imaginary parts equal the real ones."""
+    return _shaped(np.arange(1, math.prod(shape) + 1).reshape(shape), xp, dtype, order)
+
+
+def shaped_reverse_arange(shape: Any, xp: Any = None, dtype: Any = np.float32) -> Any:
+    """`shaped_arange`, counting down."""
+    return _shaped(np.arange(math.prod(shape), 0, -1).reshape(shape), xp, dtype, "C")
+
+
+def _shaped(counts: np.ndarray, xp: Any, dtype: Any, order: str) -> Any:
+    kind = np.dtype(dtype).kind
+    values = counts % 2 == 0 if kind == "b" else counts * (1 + 1j) if kind == "c" else counts
+    return (xp.array if xp else array)(values, dtype, order=order)
+
+
+def shaped_random(
+    shape: Any,
+    xp: Any = None,
+    dtype: Any = np.float32,
+    scale: float = 10,
+    seed: int = 0,
+    order: str = "C",
+) -> Any:
+    """Values from 0 up to `scale`. NumPy draws them in CuPy too, so they are the same there."""
+    state, kind = np.random.RandomState(seed), np.dtype(dtype).kind
+    values = state.randint(2, size=shape) if kind == "b" else state.rand(*shape) * scale
+    if kind == "c":
+        values = values + 1j * scale * state.rand(*shape)
+    return (xp.array if xp else array)(values, dtype, order=order)
