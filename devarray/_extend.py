@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 from cuda.bindings import driver as cu
-from cuda.core import Event, EventOptions, MemoryResource, Stream
+from cuda.core import MemoryResource, Stream
 
 from devarray import _layout, _views
 from devarray._array import (
@@ -207,12 +207,6 @@ def in_context() -> contextlib.AbstractContextManager:
 def new_stream(*, nonblocking: bool, priority: int | None = None) -> Stream:
     """A stream of the current device."""
     return streams.new_stream(gpu_for(None), nonblocking, priority)
-
-
-def new_event(options: EventOptions) -> Event:
-    """An event of the current device that has not been recorded."""
-    with streams.bound_device(gpu_for(None)) as device:
-        return device.create_event(options)
 
 
 def wait(stream: int | None) -> None:

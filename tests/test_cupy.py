@@ -72,6 +72,9 @@ EXPRESSIONS = """
     xp.sort(a, axis=0)
     xp.where(a > 30, a, 0)
     xp.concatenate([a, a])
+    xp.trim_zeros(xp.arange(7) % 3)
+    xp.trim_zeros(xp.arange(7) % 3, "b")
+    xp.einsum("ii", a[:, :3])
     xp.unique(a, return_counts=True)[1]
     xp.nonzero(a > 30)[1]
     xp.count_nonzero(a)
@@ -114,6 +117,7 @@ VIEWS = """
     xp.flip(a); xp.flipud(a); xp.rot90(a); xp.real(a); xp.imag(a); xp.transpose(a);
     xp.moveaxis(a, 0, 1); xp.expand_dims(a, 1); xp.atleast_3d(a); xp.split(a, 2, axis=1)[1];
     xp.asarray(a); xp.ascontiguousarray(a); xp.asfortranarray(a.T); a.astype("c8", copy=False);
+    xp.trim_zeros(a[1, ::-2]); xp.linalg.matrix_transpose(a[::2]);
     xp.einsum("ii->i", a[::-1, :3]); xp.einsum("ij->ji", a[:, ::2]);
     np.flip(a, 1); xp.lib.stride_tricks.as_strided(a, (2, 2), (8, 40))
 """

@@ -156,7 +156,7 @@ def test_creation_and_views_move_no_data():
     array.data_ptr()
     with simulator.trace() as trace:
         for view in [
-            *(view for view in VIEWS if "einsum" not in view),
+            *(view for view in VIEWS if "trim_zeros" not in view),
             "xp.broadcast_to(a, (2, 3, 4))",
         ]:
             eval(view, {"xp": cp, "np": np, "a": array})

@@ -15,8 +15,9 @@ __tracebackhide__ = True
 # These change their first argument: all of it, or some elements.
 _REWRITING = {"byteswap", "nan_to_num", "partition", "shuffle", "sort"}
 _SCATTERING = {"fill_diagonal", "place", "put_along_axis", "putmask"}
-# CuPy computes into new memory in C order, but for these. NumPy may return a view from the first.
-_COPYING = {"around", "diag", "round"}
+# NumPy may give back the argument of these, where CuPy copies it.
+_COPYING = {"around", "round"}
+# CuPy computes into new memory in C order, but for these.
 _KEEPING_ORDER = {"eye", "load", "nan_to_num", "pad", "roll"}
 # Any byte is a truth value, so these would take an unwritten bool for True.
 _JUDGING = {
@@ -60,42 +61,14 @@ class Mirrors:
             return getattr(result, "_make", type(result))(parts)
         if not isinstance(result, (np.ndarray, *_SCALARS)):
             return result
-        for array, host in () if copy else self.pairs.values():
-            if result is host:
-                return _placement.on_device(cls, array)
-            is_view = isinstance(result, np.ndarray) and result.base is host
-            if is_view and (view := _same_view(array, host, result)) is not None:
-                return _placement.on_device(cls, view)
+        if not copy and (array := self.source_of(result)) is not None:
+            return _placement.on_device(cls, array)
         return _placement.upload(cls, np.asarray(result, order=order))
 
 
 def download(value: Any) -> Any:
     """`value`, with host copies in place of the device arrays in it."""
     return Mirrors().download(value)
-
-
-def _same_view(array: DeviceArray, host: np.ndarray, part: Any) -> DeviceArray | None:
-    """The view of `array` that `part` is of its compact copy, if strides can describe it."""
-    offset, strides = part.ctypes.data - host.ctypes.data, part.strides
-    if host.strides != array.strides:
-        if not part.size:
-            return None
-
-        def index(byte: int) -> np.ndarray:
-            order: Any = "F" if host.flags.fnc else "C"
-            return np.array(np.unravel_index(byte // host.itemsize, host.shape, order))
-
-        first = index(offset)
-        axes = zip(part.shape, part.strides, strict=True)
-        steps = [index(offset + stride * (n > 1)) - first for n, stride in axes]
-        reaches = np.array([step * (n - 1) for step, n in zip(steps, part.shape, strict=True)])
-        lowest, highest = first + reaches.clip(max=0).sum(0), first + reaches.clip(min=0).sum(0)
-        if (lowest < 0).any() or (highest >= host.shape).any():
-            return None
-        offset = int(first @ array.strides) + offset % host.itemsize
-        strides = [int(step @ array.strides) for step in steps]
-    skeleton = np.lib.stride_tricks.as_strided(_extend.skeleton(array), part.shape, strides)
-    return _extend.view(array, skeleton, part.dtype, offset)
 
 
 def call(cls: type[DeviceArray], function: Callable, /, *args: Any, **kwargs: Any) -> Any:

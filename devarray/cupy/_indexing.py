@@ -16,11 +16,10 @@ _BASIC = (int, slice, type(None), type(...), str, np.integer)
 
 
 def _gives_view(key: object) -> bool:
-    if isinstance(key, tuple):
-        return all(isinstance(item, _BASIC) and type(item) is not bool for item in key)
     if isinstance(key, list):
         return bool(key) and all(isinstance(name, str) for name in key)
-    return isinstance(key, _BASIC) and type(key) is not bool
+    items = key if isinstance(key, tuple) else (key,)
+    return all(isinstance(item, _BASIC) and type(item) is not bool for item in items)
 
 
 def get_item(a: Array, key: object) -> Array:
@@ -151,9 +150,4 @@ def _broadcast(values: Any, shape: tuple[int, ...]) -> np.ndarray:
     host = np.asarray(values)
     while host.ndim > len(shape) and len(host) == 1:
         host = host[0, ...]
-    try:
-        return np.broadcast_to(host, shape)
-    except ValueError:
-        raise ValueError(
-            f"could not broadcast input array from shape {host.shape} into shape {shape}"
-        ) from None
+    return np.broadcast_to(host, shape)

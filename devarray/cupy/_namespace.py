@@ -20,13 +20,7 @@ __tracebackhide__ = True
 _DESCRIPTIONS = {
     "can_cast", "common_type", "iscomplexobj", "isrealobj", "ndim", "result_type", "shape", "size",
 }  # fmt: skip
-_NEED_A_COMPILER = {
-    "RawKernel": "compile with cuda.core.Program and pass array.data.ptr to cuda.core.launch",
-    "RawModule": "compile with cuda.core.Program and pass array.data.ptr to cuda.core.launch",
-    "ElementwiseKernel": "write the expression with array operators, or use cuda.compute",
-    "ReductionKernel": "use .sum() and the like, or cuda.compute",
-    "vectorize": "use numpy.vectorize on cp.asnumpy(array)",
-}
+_NEED_A_COMPILER = "ElementwiseKernel", "RawKernel", "RawModule", "ReductionKernel", "vectorize"
 
 
 def get_array_module(*arrays: object) -> types.ModuleType:
@@ -169,8 +163,11 @@ def _functions(source: types.ModuleType, prefix: str = "") -> dict[str, Callable
     return {name: _function(prefix + name, getattr(source, name)) for name in shared}
 
 
-def _needs_cupy(name: str, alternative: str) -> type:
-    reason = f"cupy.{name} needs CuPy's compiler, which devarray does not have; {alternative}"
+def _needs_cupy(name: str) -> type:
+    reason = (
+        f"cupy.{name} needs CuPy's compiler, which devarray does not have; use array operators or "
+        "cuda.compute, or compile with cuda.core.Program and pass array.data.ptr to the kernel"
+    )
 
     def refuse(cls: type, *args: object, **kwargs: object) -> None:
         raise NotImplementedError(reason)
@@ -191,7 +188,7 @@ TOP_LEVEL = {
     **{name: getattr(np, name) for name in _names.AS_THEY_ARE},
     **{name: ufunc(getattr(np, name)) for name in _names.UFUNCS},
     **{name: _Indexer(getattr(np, name)) for name in ("c_", "mgrid", "ogrid", "r_")},
-    **{name: _needs_cupy(name, alternative) for name, alternative in _NEED_A_COMPILER.items()},
+    **{name: _needs_cupy(name) for name in _NEED_A_COMPILER},
     "complex_": np.complex128,
     "flatiter": _indexing.Flat,
     "float_": np.float64,

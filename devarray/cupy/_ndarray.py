@@ -308,12 +308,9 @@ def _may_be_unpickled(obj: object) -> bool:
 
 
 def _suits(a: ndarray, dtype: np.dtype | None, order: str) -> bool:
-    if order != "K":
-        flags = a.flags
-        if not ((order != "F" and flags.c_contiguous) or (order != "C" and flags.f_contiguous)):
-            return False
+    in_order = order == "K" or any(a.flags[dense] for dense in ("CF" if order == "A" else order))
     here = _extend.ordinal_of(a) == _extend.current_ordinal()
-    return here and (dtype is None or a.dtype == dtype)
+    return in_order and here and (dtype is None or a.dtype == dtype)
 
 
 def _converted(a: ndarray, dtype: np.dtype, order: str) -> ndarray:
@@ -359,18 +356,16 @@ def _reading_order(a: ndarray, order: str) -> Sequence[int]:
 def index_of_extreme(
     function: Callable,
     a: object,
-    axis: int | None = None,
-    dtype: DTypeLike | None = None,
-    out: ndarray | None = None,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
     keepdims: bool = False,
 ) -> ndarray:
     """`argmax` and its kin, which take a dtype in CuPy."""
     result = call(function, a, axis, keepdims=keepdims)
     if out is None:
         return result if dtype is None else result.astype(dtype, copy=False)
-    if out.shape != result.shape:
-        raise ValueError(f"Out shape is mismatched: it is {out.shape}, and must be {result.shape}")
-    out[...] = result
+    out.set(result.get().astype(out.dtype))
     return out
 
 
@@ -410,9 +405,9 @@ def _as_view(method: Callable, a: ndarray, /, *args: object, **kwargs: object) -
 def _extreme(
     method: Callable,
     a: ndarray,
-    axis: int | None = None,
-    out: ndarray | None = None,
-    dtype: DTypeLike | None = None,
+    axis: Any = None,
+    out: Any = None,
+    dtype: Any = None,
     keepdims: bool = False,
 ) -> ndarray:
     return index_of_extreme(method, a, axis, dtype, out, keepdims)

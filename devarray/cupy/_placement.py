@@ -38,10 +38,6 @@ def upload(cls: type[Array], host: np.ndarray, *, any_dtype: bool = False) -> Ar
 
 def on_device(cls: type[Array], value: object) -> Array | None:
     """`value` as a `cls` with the same memory; None if it is not in device memory."""
-    if isinstance(value, cls):
-        return value
-    if isinstance(value, (np.ndarray, np.generic, list, tuple, int, float)):
-        return None
     return _extend.as_device_array(value, cls)
 
 

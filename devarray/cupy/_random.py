@@ -3,7 +3,6 @@
 # ruff: noqa: SIM905
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,10 +25,12 @@ _OF_RANDOM_STATE = """
 _OF_THE_MODULE = "bytes", "multinomial", "random", "random_integers", "ranf", "sample"
 
 
-def _draw(method: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    name = method.__name__
+def _draw(source: "RandomState | Generator", name: str, /, *args: Any, **kwargs: Any) -> Any:
+    method = getattr(source._numpy, name)
     if name in ("permutation", "shuffle"):
         _names.require_on_device(name, args)
+    elif isinstance(source, Generator) and name != "uniform":  # a sequence may be its size
+        _names.require_on_device(name, [x for x in args if getattr(x, "ndim", 0)])
     if name in _OWN_DTYPE or name == "shuffle":
         return call(method, *args, **kwargs)
     dtype, out = kwargs.pop("dtype", None), kwargs.pop("out", None)
@@ -59,11 +60,6 @@ def _draw(method: Callable, /, *args: Any, **kwargs: Any) -> Any:
     return out
 
 
-def _with_methods(cls: type, names: list[str]) -> None:
-    for name in names:
-        setattr(cls, name, functools.partialmethod(vars(cls)["_draw"], name))
-
-
 class RandomState:
     """The distributions of `numpy.random.RandomState`, as device arrays."""
 
@@ -74,9 +70,6 @@ class RandomState:
         """Start again from a seed."""
         words = None if seed is None else np.ravel(_host.download(seed))
         self._numpy = np.random.RandomState(np.random.MT19937(words))
-
-    def _draw(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        return _draw(getattr(self._numpy, name), *args, **kwargs)
 
 
 class BitGenerator:
@@ -105,16 +98,13 @@ class Generator:
     """Distributions of `numpy.random.Generator`, as device arrays."""
 
     def __init__(self, bit_generator: BitGenerator) -> None:
-        self.bit_generator = bit_generator
-
-    def _draw(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        if name != "uniform":
-            _names.require_on_device(name, [x for x in args if getattr(x, "ndim", 0)])
-        return _draw(getattr(self.bit_generator._numpy, name), *args, **kwargs)
+        self.bit_generator, self._numpy = bit_generator, bit_generator._numpy
 
 
-_with_methods(RandomState, [*_OF_BOTH, *_OF_RANDOM_STATE])
-_with_methods(Generator, [*_OF_BOTH, "integers", "random"])
+for _name in (*_OF_BOTH, *_OF_RANDOM_STATE):
+    setattr(RandomState, _name, functools.partialmethod(_draw, _name))
+for _name in (*_OF_BOTH, "integers", "random"):
+    setattr(Generator, _name, functools.partialmethod(_draw, _name))
 _state = RandomState()
 
 
@@ -142,7 +132,7 @@ def seed(seed: object = None) -> None:
 
 
 def _from_the_state(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return _state._draw("random_sample" if name in ("ranf", "sample") else name, *args, **kwargs)
+    return _draw(_state, "random_sample" if name in ("ranf", "sample") else name, *args, **kwargs)
 
 
 _FUNCTIONS = {

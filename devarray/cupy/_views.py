@@ -1,5 +1,6 @@
 """Functions that give or compare views. NumPy works them out on a skeleton, so no data moves."""
 
+import contextlib
 import inspect
 import types
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 from devarray import _extend
 from devarray._extend import Shape
 from devarray.cupy._creation import asarray
-from devarray.cupy._ndarray import ndarray
+from devarray.cupy._ndarray import call, ndarray
 from devarray.cupy._placement import on_device
 
 
@@ -54,15 +55,25 @@ def _broadcast_arrays(*arrays: Any) -> tuple[ndarray, ...]:
     return tuple(FUNCTIONS["broadcast_to"](array, shape) for array in arrays)
 
 
-def _reshape(
-    a: object,
-    shape: Shape | None = None,
-    order: str = "C",
-    *,
-    newshape: Shape | None = None,
-    copy: bool | None = None,
-) -> ndarray:
-    return in_place(a).reshape(newshape if shape is None else shape, order=order, copy=copy)
+def _reshape(a: ndarray, shape: Any = None, order: str = "C", **options: Any) -> ndarray:
+    return a.reshape(options.pop("newshape", shape), order=order, **options)
+
+
+def _einsum(*operands: Any, **options: Any) -> ndarray:
+    if len(operands) == 2 and isinstance(a := operands[1], ndarray) and a.ndim:
+        with contextlib.suppress(TypeError):  # it has to compute, which a skeleton cannot
+            return _extend.view(a, np.einsum(operands[0], _extend.skeleton(a), **options))
+    return call(np.einsum, *operands, **options)
+
+
+def _trim_zeros(filt: ndarray, trim: Any = "fb") -> ndarray:
+    host = filt.get()
+    start = len(host) - len(np.trim_zeros(host, "f")) if "f" in trim.lower() else 0
+    return filt[start : start + len(np.trim_zeros(host, trim))]
+
+
+def _real_if_close(a: ndarray, tol: float = 100) -> ndarray:
+    return a.real if np.isrealobj(np.real_if_close(a.get(), tol)) else a
 
 
 def _at_its_address(value: object) -> object:
@@ -90,12 +101,16 @@ FUNCTIONS: dict[str, Callable] = {
 FUNCTIONS |= {f"atleast_{n}d": _at_least(getattr(np, f"atleast_{n}d")) for n in (1, 2, 3)}
 FUNCTIONS |= {
     "broadcast_arrays": _broadcast_arrays,
+    "einsum": _einsum,
     "flip": on_skeleton(lambda m, axis=None: np.flip(m, axis) if m.ndim else m),
     "imag": lambda val: in_place(val).imag,
     "isfortran": lambda a: a.flags.f_contiguous and not a.flags.c_contiguous,
+    "linalg.matrix_transpose": FUNCTIONS["matrix_transpose"],
     "may_share_memory": lambda a, b, max_work=None: _shares_memory(a, b, "MAY_SHARE_BOUNDS"),
     "ravel": lambda a, order="C": in_place(a).ravel(order),
     "real": lambda val: in_place(val).real,
+    "real_if_close": _real_if_close,
     "reshape": _reshape,
     "shares_memory": _shares_memory,
+    "trim_zeros": _trim_zeros,
 }

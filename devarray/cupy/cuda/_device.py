@@ -9,14 +9,7 @@ from devarray import compute_capability
 from devarray.cupy.cuda import _runtime as runtime
 
 get_device_id = runtime.getDevice
-
-
-class _Previous(threading.local):
-    def __init__(self) -> None:
-        self.ids: list[int] = []
-
-
-_previous = _Previous()
+_thread = threading.local()
 
 
 @functools.total_ordering
@@ -34,11 +27,11 @@ class Device:
     def __enter__(self) -> Self:
         previous = runtime.getDevice()
         self.use()
-        _previous.ids.append(previous)
+        vars(_thread).setdefault("previous", []).append(previous)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        runtime.setDevice(_previous.ids.pop())
+        runtime.setDevice(_thread.previous.pop())
 
     def synchronize(self) -> None:
         """Wait for the device."""

@@ -23,13 +23,9 @@ Address = SupportsInt | ctypes.c_void_p
 _POOL_UNIT = 512
 
 
-class BaseMemory:
-    """`size` bytes at `ptr` on device `device_id`."""
-
+class _Located:
     ptr: int
-    size: int
     device_id: int
-    _readonly = False
 
     @property
     def device(self) -> Device:
@@ -38,6 +34,13 @@ class BaseMemory:
 
     def __int__(self) -> int:
         return self.ptr
+
+
+class BaseMemory(_Located):
+    """`size` bytes at `ptr` on device `device_id`."""
+
+    size: int
+    _readonly = False
 
 
 class UnownedMemory(BaseMemory):
@@ -58,21 +61,13 @@ class Memory(UnownedMemory):
         super().__init__(array.data_ptr(), size, array, current_ordinal())
 
 
-class MemoryPointer:
+class MemoryPointer(_Located):
     """The address `ptr`, `offset` bytes into `mem`, which it keeps alive."""
 
     _claim: object = None
 
     def __init__(self, mem: BaseMemory, offset: int) -> None:
         self.mem, self.ptr, self.device_id = mem, mem.ptr + offset, mem.device_id
-
-    @property
-    def device(self) -> Device:
-        """The device that holds the memory."""
-        return Device(self.device_id)
-
-    def __int__(self) -> int:
-        return self.ptr
 
     def __add__(self, offset: int) -> "MemoryPointer":
         moved = copy.copy(self)

@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
-import cuda.core
 from cuda.bindings import driver as cu
 
 from devarray import DeviceArray, _extend
@@ -49,8 +48,12 @@ def handle_of(stream: StreamLike | None) -> int:
     return stream_handle(stream) if stream else get_current_stream().ptr or _DEFAULT_HANDLE
 
 
-def _core(stream: StreamLike | None) -> cuda.core.Stream:
-    return cuda.core.Stream.from_handle(handle_of(stream) or runtime.streamLegacy)
+def _is_done(query: Callable, handle: int) -> bool:
+    with _extend.in_context():
+        result = query(handle)
+    if result[0] != cu.CUresult.CUDA_ERROR_NOT_READY:
+        _extend.ok(result)
+    return not result[0]
 
 
 # Host functions by id(). A queued one lives until it has run, a captured one as long as its graph.
@@ -169,23 +172,17 @@ class Stream:
     @property
     def done(self) -> bool:
         """Whether all that was queued has finished."""
-        with _extend.in_context():
-            result = cu.cuStreamQuery(self.ptr)
-        if result[0] != cu.CUresult.CUDA_ERROR_NOT_READY:
-            _extend.ok(result)
-        return not result[0]
+        return _is_done(cu.cuStreamQuery, self.ptr)
 
     @property
     def is_non_blocking(self) -> bool:
         """Whether the stream runs apart from the legacy default stream."""
-        with _extend.in_context():
-            return _core(self).is_nonblocking
+        return runtime._call(cu.cuStreamGetFlags, self.ptr) == runtime.streamNonBlocking
 
     @property
     def priority(self) -> int:
         """Lower numbers run first."""
-        with _extend.in_context():
-            return _core(self).priority
+        return runtime._call(cu.cuStreamGetPriority, self.ptr)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and self.ptr == other.ptr
@@ -229,26 +226,23 @@ class Event:
     ) -> None:
         if interprocess and not disable_timing:
             raise ValueError("Timing must be disabled for interprocess events")
-        options = cuda.core.EventOptions(
-            timing_enabled=not disable_timing, blocking_sync=block, ipc_enabled=interprocess
-        )
-        self._event = _extend.new_event(options)
-        self.ptr = int(self._event.handle)
+        flags = 1 * block + 2 * disable_timing + 4 * interprocess  # CUevent_flags
+        self.ptr = int(runtime._call(cu.cuEventCreate, flags))
+        weakref.finalize(self, cu.cuEventDestroy, self.ptr).atexit = False
 
     def record(self, stream: StreamLike | None = None) -> None:
         """Mark the end of what is queued on `stream`, by default the current one."""
-        with _extend.in_context():
-            _core(stream).record(self._event)
+        runtime._call(cu.cuEventRecord, self.ptr, handle_of(stream))
 
     def synchronize(self) -> None:
         """Wait for the marked work."""
         _extend.release_holds()
-        self._event.sync()
+        runtime._call(cu.cuEventSynchronize, self.ptr)
 
     @property
     def done(self) -> bool:
         """Whether the marked work has finished."""
-        return self._event.is_done
+        return _is_done(cu.cuEventQuery, self.ptr)
 
 
 def get_elapsed_time(start_event: Event, end_event: Event) -> float:
