@@ -24,6 +24,8 @@ NEEDS_THE_LIBRARY = """
 def test_as_cupy(run_pytest, pytester, workers, tmp_path, monkeypatch):
     (tmp_path / "cupy.py").write_text("raise SystemExit('the real one')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    pytester.makepyfile(cupy="raise SystemExit('the one beside the tests')")
+    pytester.makepyfile(test_sparse="import pytest; pytest.importorskip('cupyx')")
     pytester.makeconftest("import cupy; assert cupy.__name__ == 'cupy' and cupy.stand_in")
     source = """
         import importlib.util, subprocess, sys
@@ -38,17 +40,26 @@ def test_as_cupy(run_pytest, pytester, workers, tmp_path, monkeypatch):
             with pytest.raises(ImportError, match="cupyx needs CuPy's compiler.*SciPy"):
                 import cupyx.scipy
 
+        def test_needs_cupyx():
+            pytest.importorskip("cupyx.scipy.special")
+
         def test_child():
             code = "from cupy.random import rand; print(type(rand(2)).__module__)"
-            assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"cupy"
+            assert subprocess.check_output([sys.executable, "-Pc", code]).strip() == b"cupy"
 
         def test_checks_apply():
             array = cp.zeros(1, "i4")
             runtime.memset(array.data.ptr, 0, 8)
     """
     result = run_pytest(source, "--devarray-as-cupy", "-rfE", *workers)
-    result.assert_outcomes(passed=2, failed=1)
-    result.stdout.fnmatch_lines(["devarray: *standing in for cupy", "*allocated at*cp.zeros*"])
+    result.assert_outcomes(passed=2, failed=1, skipped=2)
+    result.stdout.fnmatch_lines(
+        [
+            "devarray: *standing in for cupy",
+            "*allocated at*cp.zeros*",
+            "devarray: 2 test(s) skipped because the stand-in for CuPy has no cupyx",
+        ]
+    )
 
 
 def test_as_cupy_leaves_no_trace_and_refuses_to_come_second(pytester):
@@ -69,17 +80,21 @@ def test_as_cupy_leaves_no_trace_and_refuses_to_come_second(pytester):
     assert "the real CuPy is already imported" in run_python(script, imports=False)
 
 
-@pytest.mark.parametrize("way", ["option", "addopts", "key", "variable"])
-def test_it_comes_before_later_plugins(pytester, monkeypatch, way):
+def test_it_comes_before_later_plugins(pytester, monkeypatch):
     pytester.makepyfile(library=LIBRARY, its_plugin="import library")
     pytester.makepyfile(test_inner=with_imports(NEEDS_THE_LIBRARY))
+    pytester.makefile(".ini", addopts="[pytest]\naddopts = --devarray-as-cupy")
+    pytester.makefile(".ini", key="[pytest]\ndevarray_as_cupy = True")
     monkeypatch.setenv("PYTEST_PLUGINS", "devarray.pytest_plugin,its_plugin")
-    options = ["--devarray-as-cupy"] * (way == "option")
-    ini = {"addopts": "addopts = --devarray-as-cupy", "key": "devarray_as_cupy = True"}
-    pytester.makeini(f"[pytest]\n{ini.get(way, '')}")
-    if way == "variable":
-        monkeypatch.setenv("PYTEST_ADDOPTS", "--devarray-as-cupy")
-    pytester.runpython_c(f"import pytest; pytest.main({options})").assert_outcomes(passed=1)
+    script = """
+        import os, sys, pytest
+        for options in ["--devarray-as-cupy"], ["-c", "addopts.ini"], ["-c", "key.ini"], []:
+            if not options:
+                os.environ["PYTEST_ADDOPTS"] = "--devarray-as-cupy"
+            pytest.main([*options, "-Wignore"])
+            del sys.modules["its_plugin"], sys.modules["library"], sys.modules["test_inner"]
+    """
+    assert run_python(script, imports=False).count(" 1 passed in ") == 4
 
 
 @XDIST
@@ -126,9 +141,3 @@ def test_a_program_stops_if_an_earlier_plugin_looked_for_cupy(pytester):
         [f"*too late: looks{n} is already*`-p devarray.pytest_plugin` ahead of*" for n in range(4)]
     )
     result.assert_outcomes(passed=1)
-
-
-@XDIST
-def test_it_comes_before_any_entry_of_the_path(run_pytest, pytester, workers):
-    pytester.makepyfile(library=LIBRARY, cupy="raise SystemExit('the one beside the tests')")
-    run_pytest(NEEDS_THE_LIBRARY, "--devarray-as-cupy", *workers).assert_outcomes(passed=1)

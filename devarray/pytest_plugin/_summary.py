@@ -13,6 +13,7 @@ _SKIPS = {
     NO_GPU: "there is no GPU",
     UNSUITABLE: "the GPU is unsuitable",
     NO_KERNELS: "the simulator runs no kernels",
+    "cupyx needs CuPy's compiler": "the stand-in for CuPy has no cupyx",
 }
 
 
