@@ -1,8 +1,9 @@
 """All that a layer over DeviceArray needs beyond the public names. devarray.cupy is one."""
 
+# ruff: noqa: I001
 import contextlib
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -10,22 +11,12 @@ from cuda.core import MemoryResource, Stream
 
 from devarray import _layout, _views
 from devarray._array import (
-    Array,
-    DeviceArray,
-    Shape,
-    allocate,
-    as_device_array,
-    came_from_empty,
-    made_on_hold,
+    Array, DeviceArray, Shape, allocate, as_device_array, came_from_empty, made_on_hold,
     shares_padding,
-)
+)  # fmt: skip
 from devarray._compare import (
-    MADE_ON_HOLD,
-    describe_unwritten,
-    holds_poison,
-    plainly_equal,
-    poison_report,
-)
+    MADE_ON_HOLD, describe_unwritten, holds_poison, plainly_equal, poison_report,
+)  # fmt: skip
 from devarray._cuda import copies, streams
 from devarray._cuda.copies import Range
 from devarray._cuda.devices import Gpu, current_ordinal, gpu_for
@@ -43,11 +34,13 @@ from devarray._memory.waits import release_holds
 
 # What it passes on as it is.
 __all__ = [
-    "LARGEST_RANGE", "MADE_ON_HOLD", "PLAIN_MEMORY", "CudaError", "Shape", "StreamLike",
+    "LARGEST_RANGE", "MADE_ON_HOLD", "PLAIN_MEMORY", "Array", "CudaError", "Shape", "StreamLike",
     "as_device_array", "came_from_empty", "current_ordinal", "describe_unwritten", "holds_poison",
     "made_on_hold", "ok", "parse_shape", "plainly_equal", "poison_report", "release_holds",
     "require_devices", "stream_handle",
 ]  # fmt: skip
+# A host array, an array on the current device, one element's bytes, or None for poison.
+Values = np.ndarray | DeviceArray | bytes | None
 
 
 # Views
@@ -70,29 +63,15 @@ def relayout(a: DeviceArray, view: DeviceArray) -> None:
 
 
 def wrap_pointer(
-    cls: type[Array],
-    address: int,
-    shape: tuple[int, ...],
-    dtype: np.dtype,
-    strides: tuple[int, ...] | None,
-    readonly: bool,
-    owner: object,
-) -> Array:
+    cls: type[Array], address: int, shape: tuple[int, ...], dtype: np.dtype,
+    strides: tuple[int, ...] | None, readonly: bool, owner: object,
+) -> Array:  # fmt: skip
     """Borrow memory that `owner` keeps alive, without waiting. No strides means C order."""
     layout = _layout.strided(shape, dtype, strides)
     return cls._borrow(Foreign(address, layout, readonly, None), owner)
 
 
 # Facts
-
-
-class Allocation(NamedTuple):
-    """The memory that an array and its views share, without guards."""
-
-    start: int
-    size: int
-    claim: object  # keeps the memory alive
-    source: object  # the `owner` of a resource's Buffer, or the producer of borrowed memory
 
 
 def ordinal_of(a: DeviceArray) -> int:
@@ -107,12 +86,12 @@ def address_of(a: DeviceArray) -> int:
     return a._address
 
 
-def allocation_of(a: DeviceArray) -> Allocation:
-    """The memory that `a` lies in."""
+def allocation_of(a: DeviceArray) -> tuple[int, int, object, object]:
+    """The start and size of the memory that `a` lies in, what keeps it alive, and who gave it."""
     block = a._open()
     source = block.owner if block.placement.borrowed else getattr(block.owner, "owner", None)
     layout = block.layout
-    return Allocation(block.address + layout.low, layout.high - layout.low, a._lease, source)
+    return block.address + layout.low, layout.high - layout.low, a._lease, source
 
 
 def is_private(a: DeviceArray) -> bool:
@@ -141,18 +120,10 @@ def in_turn(a: DeviceArray, stream: StreamLike) -> StreamLike:
 
 
 def new_array(
-    cls: type[Array],
-    shape: tuple[int, ...],
-    dtype: np.dtype,
-    order: str,
-    contents: np.ndarray | DeviceArray | bytes | None,
-    stream: StreamLike | None,
-    resource: MemoryResource | None,
-) -> Array:
-    """What the constructors make, from arguments that are already parsed and agree.
-
-    `contents` is a host array, a `cls` on the current device, one element, or None for poison.
-    """
+    cls: type[Array], shape: tuple[int, ...], dtype: np.dtype, order: str, contents: Values,
+    stream: StreamLike | None, resource: MemoryResource | None,
+) -> Array:  # fmt: skip
+    """What the constructors make, from arguments that are already parsed and agree."""
     ref = stream_for(stream)
     if isinstance(contents, DeviceArray):
         return cast(Array, contents._copy(order, ref, resource, in_turn(contents, ref)))

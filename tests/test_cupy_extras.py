@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from cuda.bindings import driver as cu
 from support import Interface, memcpy, memset, run_python, same, sample
 from test_cupy import PARTIAL_WRITES, VIEWS
 
@@ -293,6 +294,12 @@ def test_what_cannot_be_captured_is_refused(statement):
 
 def test_like_makes_a_device_array():
     assert np.ones(2, like=cp.arange(4)).get().tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("size", [8, 4 << 20])
+def test_a_checked_array_starts_inside_its_allocation(size):
+    pointer = cp.zeros(size, "u1").data.ptr
+    assert int(cu.cuMemGetAddressRange(pointer)[1]) < pointer
 
 
 def test_an_allocators_memory_object_stays_visible():

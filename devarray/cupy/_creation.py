@@ -7,7 +7,6 @@ from typing import Any, SupportsInt
 import numpy as np
 from numpy.typing import DTypeLike
 
-from devarray import DeviceArray
 from devarray._extend import Shape, StreamLike, parse_shape
 from devarray.cupy import _host
 from devarray.cupy._arithmetic import cast, supported
@@ -47,18 +46,13 @@ def full(
 
 
 def _like(
-    make: Callable[..., ndarray],
-    a: object,
-    dtype: DTypeLike | None = None,
-    order: str | None = "K",
-    subok: None = None,
-    shape: Shape | None = None,
-) -> ndarray:
+    make: Callable[..., ndarray], a: object, dtype: DTypeLike | None = None,
+    order: str | None = "K", subok: None = None, shape: Shape | None = None,
+) -> ndarray:  # fmt: skip
     if subok is not None:
         raise TypeError("subok is not supported, as in CuPy; leave it out")
-    if not isinstance(a, np.ndarray):
-        require_on_device("the _like functions", [a])
-    model = a if isinstance(a, DeviceArray | np.ndarray) else asarray(a)
+    if (model := a if isinstance(a, np.ndarray) else on_device(ndarray, a)) is None:
+        raise TypeError(f"the model is {type(a)}; as in CuPy, pass an array")
     make = functools.partial(make, dtype=model.dtype if dtype is None else dtype)
     shape = model.shape if shape is None else parse_shape(shape)
     return shaped_like(model, shape, order_of(order, "K"), make)
@@ -89,13 +83,9 @@ def full_like(a: object, fill_value: Any, *args: Any, **kwargs: Any) -> ndarray:
 
 
 def asarray(
-    a: object,
-    dtype: DTypeLike | None = None,
-    order: str | None = None,
-    *,
-    copy: bool | None = None,
-    blocking: bool = False,
-) -> ndarray:
+    a: object, dtype: DTypeLike | None = None, order: str | None = None, *,
+    copy: bool | None = None, blocking: bool = False,
+) -> ndarray:  # fmt: skip
     """`a` on the current device, copied only if it has to be."""
     return array(a, dtype, copy, order)
 
@@ -127,13 +117,9 @@ def require(
 
 
 def asnumpy(
-    a: object,
-    stream: StreamLike | None = None,
-    order: Any = "C",
-    out: np.ndarray | None = None,
-    *,
+    a: object, stream: StreamLike | None = None, order: Any = "C", out: np.ndarray | None = None, *,
     blocking: bool = True,
-) -> np.ndarray:
+) -> np.ndarray:  # fmt: skip
     """`a` on the host, wherever it is now."""
     if (source := on_device(ndarray, a)) is not None:
         return source.get(stream, order, out)

@@ -1,14 +1,14 @@
 """Run any NumPy function on device arrays: download, compute, write back, upload."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from devarray import DeviceArray, _extend
-from devarray.cupy import _arithmetic, _elements, _placement, _selection
+from devarray.cupy import _arithmetic, _elements, _placement
+from devarray.cupy._elements import WRITING
 from devarray.cupy.cuda._stream import turn
 
 __tracebackhide__ = True
@@ -24,9 +24,6 @@ _JUDGING = {
     "all", "any", "argwhere", "count_nonzero", "flatnonzero", "max", "mean", "min", "nonzero", "sum"
 }  # fmt: skip
 _COMPARING = {"allclose", "array_equal", "array_equiv", "equal", "isclose", "not_equal"}
-
-# Kernels on one stream run in turn, so no write may fall between another's download and upload.
-WRITING = threading.RLock()
 _SCALARS = (int, float, complex, np.generic)
 
 
@@ -116,7 +113,7 @@ def _write_back(array: DeviceArray, host: np.ndarray, before: np.ndarray | None)
             return _extend.write(array, host, turn(array))
         raw = np.dtype((np.void, host.itemsize))
         changed = np.asarray(host.view(raw) != before.view(raw))
-        _elements.write(array, _selection.select(_extend.skeleton(array), changed), host[changed])
+        _elements.write(array, _elements.select(_extend.skeleton(array), changed), host[changed])
 
 
 def require_written(operands: Iterable[object]) -> None:

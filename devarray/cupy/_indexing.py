@@ -6,9 +6,9 @@ from typing import Any, Generic, Self
 import numpy as np
 
 from devarray import DeviceArray, _extend
-from devarray.cupy import _arithmetic, _elements, _host, _names, _placement, _selection
-from devarray.cupy._placement import Array
-from devarray.cupy._selection import Selection
+from devarray._extend import Array
+from devarray.cupy import _arithmetic, _elements, _host, _names, _placement
+from devarray.cupy._elements import WRITING, Selection
 from devarray.cupy.cuda._stream import turn
 
 __tracebackhide__ = True
@@ -32,7 +32,7 @@ def set_item(a: DeviceArray, key: object, value: object) -> None:
     if _gives_view(key):
         return assign(DeviceArray.__getitem__(a, key), value)
     selection = _select(a, key)
-    _scatter(a, selection, _broadcast(host_values(value, a.dtype), selection.shape))
+    _elements.write(a, selection, _broadcast(host_values(value, a.dtype), selection.shape))
 
 
 def assign(target: DeviceArray, value: object) -> None:
@@ -49,7 +49,7 @@ def assign(target: DeviceArray, value: object) -> None:
                 "host data; upload it with cp.asarray(), or call .set()"
             )
         source = _broadcast(values, target.shape)
-    with _host.WRITING:
+    with WRITING:
         _extend.write(target, source, turn(target))
 
 
@@ -77,23 +77,23 @@ def assign_where(a: DeviceArray, value: object, where: object) -> None:
 def take(a: Array, indices: Any, axis: int | None, mode: str = "wrap") -> Array:
     skeleton, indices = np.atleast_1d(_extend.skeleton(a)), _host.download(indices)
     if axis is None:
-        return _gather(a, _selection.select_flat(skeleton, indices, mode))
+        return _gather(a, _elements.select_flat(skeleton, indices, mode))
     axis = np.lib.array_utils.normalize_axis_index(axis, skeleton.ndim)
-    indices = _selection.in_range(indices, skeleton.shape[axis], mode)
-    return _gather(a, _selection.select(skeleton, (*[slice(None)] * axis, indices)))
+    indices = _elements.in_range(indices, skeleton.shape[axis], mode)
+    return _gather(a, _elements.select(skeleton, (*[slice(None)] * axis, indices)))
 
 
 def put(a: DeviceArray, indices: Any, values: object, mode: str) -> None:
-    selection = _selection.select_flat(_extend.skeleton(a), _host.download(indices), mode)
+    selection = _elements.select_flat(_extend.skeleton(a), _host.download(indices), mode)
     if (host := host_values(values, a.dtype).ravel()).size:
-        _scatter(a, selection, np.tile(host, -(-math.prod(selection.shape) // host.size)))
+        _elements.write(a, selection, np.tile(host, -(-math.prod(selection.shape) // host.size)))
 
 
 def apply_at(ufunc: np.ufunc, a: DeviceArray, key: object, *operand: object) -> None:
     """`ufunc.at`."""
     selection, operand = _select(a, _host.download(key)), _host.download(operand)
     operands: list[Any] = [_broadcast(x, selection.shape) if np.ndim(x) else x for x in operand]
-    with _host.WRITING, np.errstate(all="ignore"):
+    with WRITING, np.errstate(all="ignore"):
         for part, selected in _elements.parts(selection):
             offsets, positions = np.unique(selected, return_inverse=True)
             values = _elements.read_at(a, offsets)
@@ -134,16 +134,11 @@ class Flat(Generic[Array]):
 
 def _select(a: DeviceArray, key: object) -> Selection:
     _host.require_written(key if isinstance(key, tuple) else (key,))
-    return _selection.select(_extend.skeleton(a), key)
+    return _elements.select(_extend.skeleton(a), key)
 
 
 def _gather(a: Array, selection: Selection) -> Array:
     return _placement.upload(type(a), _elements.read(a, selection))
-
-
-def _scatter(a: DeviceArray, selection: Selection, values: np.ndarray) -> None:
-    with _host.WRITING:
-        _elements.write(a, selection, values)
 
 
 def _broadcast(values: Any, shape: tuple[int, ...]) -> np.ndarray:

@@ -15,17 +15,10 @@ AS_THEY_ARE = """
     set_printoptions short show_config signedinteger single typename ubyte uint uint16 uint32 uint64
     uint8 uintc uintp ulong ulonglong unsignedinteger ushort
 """.split()
-UFUNCS = """
-    abs absolute acos acosh add arccos arccosh arcsin arcsinh arctan arctan2 arctanh asin asinh atan
-    atan2 atanh bitwise_and bitwise_count bitwise_invert bitwise_left_shift bitwise_not bitwise_or
-    bitwise_right_shift bitwise_xor cbrt ceil conj conjugate copysign cos cosh deg2rad degrees
-    divide divmod equal exp exp2 expm1 fabs float_power floor floor_divide fmax fmin fmod frexp gcd
-    greater greater_equal heaviside hypot invert isfinite isinf isnan lcm ldexp left_shift less
-    less_equal log log10 log1p log2 logaddexp logaddexp2 logical_and logical_not logical_or
-    logical_xor matmul maximum minimum mod modf multiply negative nextafter not_equal positive pow
-    power rad2deg radians reciprocal remainder right_shift rint sign signbit sin sinh sqrt square
-    subtract tan tanh true_divide trunc
-""".split()
+# CuPy has NumPy's elementwise ufuncs but for two, and matmul.
+UFUNCS = {
+    name for name, value in vars(np).items() if isinstance(value, np.ufunc) and not value.signature
+} - {"isnat", "spacing"} | {"matmul"}
 
 # A function's operands are the arguments that CuPy hands to a kernel as they come. It uploads the
 # others, or reads them on the host.

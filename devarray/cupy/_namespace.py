@@ -25,7 +25,7 @@ _NEED_A_COMPILER = "ElementwiseKernel", "RawKernel", "RawModule", "ReductionKern
 
 def get_array_module(*arrays: object) -> types.ModuleType:
     """The stand-in if any argument is one of its arrays, and otherwise NumPy."""
-    return sys.modules[__package__] if _has(arrays, ndarray) else np
+    return sys.modules[__package__] if any(isinstance(a, ndarray) for a in arrays) else np
 
 
 def fuse(function: Callable | None = None, *, kernel_name: str | None = None) -> Callable:
@@ -134,10 +134,6 @@ def _describe(function: Callable, /, *args: object, **kwargs: object) -> object:
     return function(*map(blank, args), **{key: blank(value) for key, value in kwargs.items()})
 
 
-def _has(values: tuple, kind: type) -> bool:
-    return any(isinstance(value, kind) for value in values)
-
-
 def _function(name: str, numpys: Callable) -> Callable:
     """Our function of this name, which takes host arrays only where CuPy's does."""
     runner = _describe if name in _DESCRIPTIONS else call
@@ -145,10 +141,10 @@ def _function(name: str, numpys: Callable) -> Callable:
 
     @functools.wraps(_SPECIAL.get(name, numpys), (), ())
     def function(*args: Any, **kwargs: Any) -> Any:
-        if name in _names.ALSO_ON_HOST:
-            given = (*args, *kwargs.values())
-            if _has(given, np.ndarray) and not _has(given, DeviceArray):
-                return numpys(*args, **kwargs)
+        arrays = [x for x in (*args, *kwargs.values()) if isinstance(x, np.ndarray | DeviceArray)]
+        on_host = arrays and all(isinstance(x, np.ndarray) for x in arrays)
+        if on_host and name in _names.ALSO_ON_HOST:
+            return numpys(*args, **kwargs)
         _names.check_call(name, _names.OPERANDS[name], args, kwargs)
         return ours(*args, **kwargs)
 

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from devarray import DeviceArray, _extend
 from devarray._extend import Shape, StreamLike
-from devarray.cupy import _host, _indexing, _names, _placement
+from devarray.cupy import _elements, _host, _indexing, _names, _placement
 from devarray.cupy._arithmetic import supported
 from devarray.cupy._placement import create, order_of
 from devarray.cupy.cuda import _device, _memory, _stream
@@ -32,13 +32,10 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
     __array_priority__ = 100
 
     def __new__(
-        cls,
-        shape: Shape,
-        dtype: DTypeLike | None = float,
-        memptr: _memory.MemoryPointer | None = None,
-        strides: Sequence[int] | None = None,
+        cls, shape: Shape, dtype: DTypeLike | None = float,
+        memptr: _memory.MemoryPointer | None = None, strides: Sequence[int] | None = None,
         order: str | None = "C",
-    ) -> Self:
+    ) -> Self:  # fmt: skip
         shape, dtype = _extend.parse_shape(shape), np.dtype(dtype)
         if memptr is None:
             if strides is not None:
@@ -85,12 +82,9 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
     # Moving
 
     def get(
-        self,
-        stream: StreamLike | None = None,
-        order: Any = "C",
-        out: np.ndarray | None = None,
+        self, stream: StreamLike | None = None, order: Any = "C", out: np.ndarray | None = None,
         blocking: bool = True,
-    ) -> np.ndarray:
+    ) -> np.ndarray:  # fmt: skip
         """Wait for `stream`, by default the current one, check the array, and download it."""
         host = self.to_numpy(out=out, stream=_stream.turn(self, stream))
         _extend.unmap_dropped(self)
@@ -100,7 +94,7 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         """Overwrite the array with a host array of the same shape and dtype."""
         if not isinstance(arr, np.ndarray):
             raise TypeError(f"Only numpy.ndarray can be set, not {type(arr)}; assign to a[...]")
-        with _host.WRITING:
+        with _elements.WRITING:
             self.copy_from_host(arr, stream=_stream.turn(self, stream))
 
     def fill(self, value: Any) -> None:
@@ -121,13 +115,9 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
             return self.copy("K")
 
     def astype(
-        self,
-        dtype: DTypeLike | None,
-        order: str | None = "K",
-        casting: Any = None,
-        subok: bool | None = None,
-        copy: bool = True,
-    ) -> "ndarray":
+        self, dtype: DTypeLike | None, order: str | None = "K", casting: Any = None,
+        subok: bool | None = None, copy: bool = True,
+    ) -> "ndarray":  # fmt: skip
         """The elements as another dtype, converted as a GPU does it."""
         if casting is not None:
             raise TypeError("casting is not supported, as in CuPy; test np.can_cast() first")
@@ -169,7 +159,10 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         _set_shape,
         doc="The length of each axis. Setting it reshapes in place.",
     )
-    _export_stream = _stream.ordering_handle
+
+    def _export_stream(self) -> int:
+        # CuPy's arrays belong to no stream, so exports name the current one.
+        return _stream.get_current_stream(self.device.id).ptr or _stream._DEFAULT_HANDLE
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         if stream == 0:
@@ -264,15 +257,9 @@ def call_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> 
 
 
 def array(
-    obj: object,
-    dtype: DTypeLike | None = None,
-    copy: bool | None = True,
-    order: str | None = "K",
-    subok: bool = False,
-    ndmin: int = 0,
-    *,
-    blocking: bool = False,
-) -> ndarray:
+    obj: object, dtype: DTypeLike | None = None, copy: bool | None = True, order: str | None = "K",
+    subok: bool = False, ndmin: int = 0, *, blocking: bool = False,
+) -> ndarray:  # fmt: skip
     """An array on the current device with the values of `obj`."""
     if subok:
         raise NotImplementedError("subok is not supported, as in CuPy; leave it out")
@@ -354,13 +341,9 @@ def _reading_order(a: ndarray, order: str) -> Sequence[int]:
 
 
 def index_of_extreme(
-    function: Callable,
-    a: object,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
+    function: Callable, a: object, axis: Any = None, dtype: Any = None, out: Any = None,
     keepdims: bool = False,
-) -> ndarray:
+) -> ndarray:  # fmt: skip
     """`argmax` and its kin, which take a dtype in CuPy."""
     result = call(function, a, axis, keepdims=keepdims)
     if out is None:
@@ -403,13 +386,9 @@ def _as_view(method: Callable, a: ndarray, /, *args: object, **kwargs: object) -
 
 
 def _extreme(
-    method: Callable,
-    a: ndarray,
-    axis: Any = None,
-    out: Any = None,
-    dtype: Any = None,
+    method: Callable, a: ndarray, axis: Any = None, out: Any = None, dtype: Any = None,
     keepdims: bool = False,
-) -> ndarray:
+) -> ndarray:  # fmt: skip
     return index_of_extreme(method, a, axis, dtype, out, keepdims)
 
 

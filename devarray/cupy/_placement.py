@@ -2,16 +2,14 @@
 
 import math
 import weakref
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from devarray import DeviceArray, _extend
+from devarray import _extend
+from devarray._extend import Array, Values
 from devarray.cupy._arithmetic import supported
 from devarray.cupy.cuda import _memory, _runtime, _stream
-
-Array = TypeVar("Array", bound=DeviceArray)
-Values = np.ndarray | DeviceArray | bytes | None
 
 
 def create(cls: type[Array], shape: tuple, dtype: np.dtype, order: str, values: Values) -> Array:
@@ -25,8 +23,9 @@ def create(cls: type[Array], shape: tuple, dtype: np.dtype, order: str, values: 
         if array.size and not _extend.came_from_empty(array):
             # Each launch writes the first contents again, from a copy that lasts as the array does.
             first = _extend.new_array(cls, shape, dtype, order, values, None, _extend.PLAIN_MEMORY)
-            weakref.finalize(_extend.allocation_of(array).claim, list.clear, [first])
-            _memory.pointer_to(array).copy_from_async(first.data_ptr(), array.nbytes, current)
+            pointer = _memory.pointer_to(array)
+            weakref.finalize(pointer._claim, list.clear, [first])
+            pointer.copy_from_async(first.data_ptr(), array.nbytes, current)
     return array
 
 

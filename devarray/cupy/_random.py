@@ -22,7 +22,7 @@ _OF_RANDOM_STATE = """
     noncentral_chisquare noncentral_f normal pareto permutation rand randint randn random_sample
     rayleigh shuffle standard_cauchy standard_t triangular vonmises wald weibull zipf
 """.split()
-_OF_THE_MODULE = "bytes", "multinomial", "random", "random_integers", "ranf", "sample"
+_OF_THE_MODULE = "bytes", "multinomial", "random", "random_integers", "ranf", "sample", "seed"
 
 
 def _draw(source: "RandomState | Generator", name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -82,16 +82,11 @@ class BitGenerator:
         self._numpy = np.random.default_rng(self._seed_seq)
 
 
-class XORWOW(BitGenerator):
-    """CuPy's default. Like the other two, it gives NumPy's bits here."""
-
-
-class MRG32k3a(BitGenerator):
-    """See XORWOW."""
-
-
-class Philox4x3210(BitGenerator):
-    """See XORWOW."""
+# In CuPy they differ in their algorithms. Here all give NumPy's bits.
+XORWOW, MRG32k3a, Philox4x3210 = (
+    type(name, (BitGenerator,), {"__doc__": BitGenerator.__doc__})
+    for name in ("XORWOW", "MRG32k3a", "Philox4x3210")
+)
 
 
 class Generator:
@@ -126,12 +121,9 @@ def set_random_state(rs: RandomState) -> None:
     _state = rs
 
 
-def seed(seed: object = None) -> None:
-    """Start this module's functions again from a seed."""
-    _state.seed(seed)
-
-
 def _from_the_state(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    if name == "seed":
+        return _state.seed(*args, **kwargs)
     return _draw(_state, "random_sample" if name in ("ranf", "sample") else name, *args, **kwargs)
 
 

@@ -78,8 +78,7 @@ def _real_if_close(a: ndarray, tol: float = 100) -> ndarray:
 
 def _at_its_address(value: object) -> object:
     """A host array over a device array's addresses. To read or print it is to crash."""
-    if (a := on_device(ndarray, value)) is None:
-        return value
+    a = in_place(value)
     interface = {"shape": a.shape, "strides": a.strides, "typestr": f"V{a.itemsize}", "version": 3}
     interface["data"] = _extend.address_of(a) or 1, True
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))

@@ -64,7 +64,7 @@ class Memory(UnownedMemory):
 class MemoryPointer(_Located):
     """The address `ptr`, `offset` bytes into `mem`, which it keeps alive."""
 
-    _claim: object = None
+    _claim: object = None  # for an array's pointer, what keeps the array's memory alive
 
     def __init__(self, mem: BaseMemory, offset: int) -> None:
         self.mem, self.ptr, self.device_id = mem, mem.ptr + offset, mem.device_id
@@ -117,13 +117,13 @@ def pointer_to(array: DeviceArray) -> MemoryPointer:
     address, (start, size, claim, given) = array.data_ptr(), _extend.allocation_of(array)
     # An allocator's pointer, or the memptr that the array was made from.
     if address and isinstance(given, MemoryPointer):
-        pointer = MemoryPointer(given.mem, address - given.mem.ptr)
-        pointer._claim = claim
-        return pointer
-    start = start if address else 0
-    mem = UnownedMemory(start, size, claim, _extend.ordinal_of(array))
-    mem._readonly = array.readonly
-    return MemoryPointer(mem, address - start)
+        mem = given.mem
+    else:
+        mem = UnownedMemory(start if address else 0, size, claim, _extend.ordinal_of(array))
+        mem._readonly = array.readonly
+    pointer = MemoryPointer(mem, address - mem.ptr)
+    pointer._claim = claim
+    return pointer
 
 
 class _ManagedResource(MemoryResource):  # type: ignore[misc]

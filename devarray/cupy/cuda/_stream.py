@@ -33,11 +33,6 @@ def get_current_stream(device_id: int = -1) -> "Stream":
     return _current.streams.get(ordinal, Stream.ptds if _PER_THREAD else Stream.null)
 
 
-def ordering_handle(array: DeviceArray) -> int:
-    """The stream that exports name. CuPy's arrays belong to none, so it is the current one."""
-    return get_current_stream(_extend.ordinal_of(array)).ptr or _DEFAULT_HANDLE
-
-
 def turn(array: DeviceArray, stream: StreamLike | None = None) -> StreamLike:
     """What a read or write of the array waits for: `stream`, by default the current one."""
     return _extend.in_turn(array, stream or get_current_stream(_extend.ordinal_of(array)))
@@ -78,12 +73,9 @@ class Stream:
     _captured: list[object] | None = None  # during our capture, what its graph must keep alive
 
     def __init__(
-        self,
-        null: bool = False,
-        non_blocking: bool = False,
-        ptds: bool = False,
+        self, null: bool = False, non_blocking: bool = False, ptds: bool = False,
         priority: int | None = None,
-    ) -> None:
+    ) -> None:  # fmt: skip
         self.ptr, self.device_id = runtime.streamPerThread if ptds and not null else 0, -1
         self._owner: object = None
         if not (null or ptds):
