@@ -287,8 +287,8 @@ def test_where_cupy_differs_from_numpy(cp):
 # In each, `h` is a forgotten upload. CuPy raises whatever its code happens to.
 FORGOTTEN = """
     xp.concatenate([a, h]); xp.stack((h, a)); np.concatenate([a, h]); xp.where(a > 1, a, h);
-    xp.dot(a, h); a.dot(h); a @ h; xp.outer(h, a); xp.linalg.solve(xp.eye(3), h); xp.linalg.norm(h);
-    xp.fft.fft(h); xp.sort(h); xp.sin(h); a.clip(h, None); xp.searchsorted(a, h); xp.isin(a, h);
+    xp.dot(a, h); a.dot(h); a @ h; xp.outer(h, a); xp.linalg.solve(xp.eye(3), h); xp.linalg.qr(h);
+    xp.fft.fft(h); xp.cumsum(h); xp.sin(h); a.clip(h, None); xp.searchsorted(a, h); xp.isin(a, h);
     xp.extract(a > 1, h); xp.broadcast_to(h, (2, 3)); xp.ascontiguousarray(h); xp.array([a, h]);
     xp.full(3, h); xp.full_like(a, h); xp.copyto(a, h); xp.copyto(a, 1, where=h); xp.add(a, a, h);
     xp.sum(xp.eye(3), 0, out=h); xp.add.at(h, [0], 1); xp.random.shuffle(h); a[:] = h; a[...] = h;

@@ -38,7 +38,7 @@ _BY_OPERANDS = [
         fft.ifftshift fft.rfftfreq linalg.cond linalg.cross linalg.matrix_rank
     """),
     (np.s_[:1], """
-        all amax* amin* angle any argmax argmin argpartition* argsort argwhere array_split astype
+        all amax* amin* angle any argmax argmin argpartition* argsort* argwhere array_split astype
         broadcast_to column_stack concat concatenate copy* count_nonzero cumprod cumsum
         cumulative_prod cumulative_sum delete diag_indices_from diagonal* dsplit expand_dims
         fill_diagonal* flatnonzero flip* fliplr* flipud* histogram histogramdd hsplit i0 isfortran*
@@ -46,12 +46,12 @@ _BY_OPERANDS = [
         nancumprod nancumsum nanmax nanmean nanmedian nanmin nanprod nanstd nansum nanvar nonzero
         packbits pad partition* percentile permute_dims* place* poly polyval prod* ptp put*
         put_along_axis* quantile ravel* ravel_multi_index real_if_close* repeat* reshape* roll
-        rollaxis roots rot90* sinc size sort sort_complex* split squeeze* stack std* sum* swapaxes*
+        rollaxis roots rot90* sinc size sort* sort_complex* split squeeze* stack std* sum* swapaxes*
         take* take_along_axis* trace* transpose* trim_zeros unpackbits unravel_index* var* vsplit
         fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.ihfft fft.irfft
         fft.irfft2 fft.irfftn fft.rfft fft.rfft2 fft.rfftn linalg.cholesky linalg.det linalg.eig
         linalg.eigh linalg.eigvals linalg.eigvalsh linalg.inv linalg.matrix_power
-        linalg.matrix_transpose* linalg.norm linalg.pinv linalg.qr linalg.slogdet linalg.svd
+        linalg.matrix_transpose* linalg.norm* linalg.pinv linalg.qr linalg.slogdet linalg.svd
         linalg.tensorinv
     """),
     (np.s_[:2], """
