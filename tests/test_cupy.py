@@ -637,7 +637,7 @@ def test_a_capture_that_another_library_began_records_fills(cp, cuda_stream):
     with cp.cuda.Stream.from_external(cuda_stream):
         relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         ok(cu.cuStreamBeginCapture(cuda_stream.handle, relaxed))
-        counters = cp.zeros(4, "u1")
+        counters = cp.zeros(1 << 20, "u1")[:4]  # too large to share an allocation
         output.data.copy_from_async(counters.data, 4)
         counters.data.memset_async(9, 4)
         graph = ok(cu.cuStreamEndCapture(cuda_stream.handle))

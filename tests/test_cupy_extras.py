@@ -272,7 +272,7 @@ def test_arrays_can_be_made_and_exported_during_a_capture(mode):
             assert array.__cuda_array_interface__["stream"] == stream.ptr
             array.__dlpack__(stream=stream.ptr)
         output.data.copy_from_async(made[0].data, 4)
-        made[0].data.copy_from_async(cp.ones(4, "u1").data, 4)
+        made[0].data.copy_from_async(cp.ones(1 << 20, "u1").data, 4)
         graph = stream.end_capture()
     for _ in range(2):  # each launch starts from the first contents, as in CuPy
         devarray.check()
