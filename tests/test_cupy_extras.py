@@ -489,6 +489,11 @@ def test_public_names_have_docstrings():
     assert [name for name, value in ours.items() if not value.__doc__] == []
 
 
+def test_a_generators_method_can_be_pickled():
+    for draw in (cp.random.RandomState(1).uniform, cp.random.default_rng(1).uniform):
+        assert pickle.loads(pickle.dumps(draw))() == draw()
+
+
 def test_a_pickle_names_nothing_private():
     assert pickle.dumps(cp.zeros(1), protocol=0).startswith(b"cdevarray.cupy\narray\n")
 

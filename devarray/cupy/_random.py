@@ -63,6 +63,8 @@ def _draw(source: "RandomState | Generator", name: str, /, *args: Any, **kwargs:
 class RandomState:
     """The distributions of `numpy.random.RandomState`, as device arrays."""
 
+    _draw = _draw  # a bound method pickles by this name
+
     def __init__(self, seed: object = None, method: object = None) -> None:
         self.seed(seed)
 
@@ -91,6 +93,8 @@ XORWOW, MRG32k3a, Philox4x3210 = (
 
 class Generator:
     """Distributions of `numpy.random.Generator`, as device arrays."""
+
+    _draw = _draw
 
     def __init__(self, bit_generator: BitGenerator) -> None:
         self.bit_generator, self._numpy = bit_generator, bit_generator._numpy
