@@ -1,86 +1,46 @@
 """All that a layer over DeviceArray needs beyond the public names. devarray.cupy is one."""
 
+# ruff: noqa: I001
 import contextlib
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 from cuda.bindings import driver as cu
-from cuda.core import Event, EventOptions, MemoryResource, Stream
+from cuda.core import MemoryResource, Stream
 
 from devarray import _layout, _views
 from devarray._array import (
-    Array,
-    DeviceArray,
-    Shape,
-    allocate,
-    as_device_array,
-    came_from_empty,
-    made_on_hold,
+    Array, DeviceArray, Shape, allocate, as_device_array, came_from_empty, made_on_hold,
     shares_padding,
-)
+)  # fmt: skip
 from devarray._compare import (
-    MADE_ON_HOLD,
-    describe_unwritten,
-    holds_poison,
-    plainly_equal,
-    poison_report,
-)
+    MADE_ON_HOLD, describe_unwritten, holds_poison, plainly_equal, poison_report,
+)  # fmt: skip
 from devarray._cuda import copies, streams
+from devarray._cuda.copies import Range
 from devarray._cuda.devices import Gpu, current_ordinal, gpu_for
 from devarray._cuda.driver import ok, require_devices
 from devarray._cuda.staging import SMALL_BUFFER as LARGEST_RANGE
-from devarray._cuda.streams import WHOLE_DEVICE, StreamLike, stream_for, stream_handle
+from devarray._cuda.streams import LEGACY, WHOLE_DEVICE, StreamLike, stream_for, stream_handle
 from devarray._errors import CudaError
 from devarray._exchange.foreign import Foreign
 from devarray._layout import parse_shape
+from devarray._memory import waits
 from devarray._memory.guards import dense_plan
 from devarray._memory.heaps import heaps
 from devarray._memory.placements import PLAIN_MEMORY
 from devarray._memory.waits import release_holds
 
+# What it passes on as it is.
 __all__ = [
-    "LARGEST_RANGE",
-    "MADE_ON_HOLD",
-    "PLAIN_MEMORY",
-    "Allocation",
-    "CudaError",
-    "Shape",
-    "StreamLike",
-    "activate",
-    "address_of",
-    "allocation_of",
-    "as_device_array",
-    "came_from_empty",
-    "current_ordinal",
-    "describe_unwritten",
-    "gather",
-    "has_shared_padding",
-    "holds_poison",
-    "in_context",
-    "live_sizes",
-    "made_on_hold",
-    "new_array",
-    "new_event",
-    "new_stream",
-    "ok",
-    "ordinal_of",
-    "parse_shape",
-    "plainly_equal",
-    "poison_report",
-    "relayout",
-    "release_holds",
-    "release_memory",
-    "require_devices",
-    "scatter",
-    "skeleton",
-    "stream_for",
-    "stream_handle",
-    "view",
-    "wait",
-    "wrap_pointer",
-    "write",
+    "LARGEST_RANGE", "MADE_ON_HOLD", "PLAIN_MEMORY", "Array", "CudaError", "Shape", "StreamLike",
+    "as_device_array", "came_from_empty", "current_ordinal", "describe_unwritten", "holds_poison",
+    "made_on_hold", "ok", "parse_shape", "plainly_equal", "poison_report", "release_holds",
+    "require_devices", "stream_handle",
 ]  # fmt: skip
+# A host array, an array on the current device, one element's bytes, or None for poison.
+Values = np.ndarray | DeviceArray | bytes | None
 
 
 # Views
@@ -103,29 +63,15 @@ def relayout(a: DeviceArray, view: DeviceArray) -> None:
 
 
 def wrap_pointer(
-    cls: type[Array],
-    address: int,
-    shape: tuple[int, ...],
-    dtype: np.dtype,
-    strides: tuple[int, ...] | None,
-    readonly: bool,
-    owner: object,
-) -> Array:
+    cls: type[Array], address: int, shape: tuple[int, ...], dtype: np.dtype,
+    strides: tuple[int, ...] | None, readonly: bool, owner: object,
+) -> Array:  # fmt: skip
     """Borrow memory that `owner` keeps alive, without waiting. No strides means C order."""
     layout = _layout.strided(shape, dtype, strides)
     return cls._borrow(Foreign(address, layout, readonly, None), owner)
 
 
 # Facts
-
-
-class Allocation(NamedTuple):
-    """The memory that an array and its views share, without guards."""
-
-    start: int
-    size: int
-    claim: object  # keeps the memory alive
-    source: object  # the `owner` of a resource's Buffer, or the producer of borrowed memory
 
 
 def ordinal_of(a: DeviceArray) -> int:
@@ -140,12 +86,19 @@ def address_of(a: DeviceArray) -> int:
     return a._address
 
 
-def allocation_of(a: DeviceArray) -> Allocation:
-    """The memory that `a` lies in."""
+def allocation_of(a: DeviceArray) -> tuple[int, int, object, object]:
+    """The start and size of the memory that `a` lies in, what keeps it alive, and who gave it."""
     block = a._open()
     source = block.owner if block.placement.borrowed else getattr(block.owner, "owner", None)
     layout = block.layout
-    return Allocation(block.address + layout.low, layout.high - layout.low, a._lease, source)
+    return block.address + layout.low, layout.high - layout.low, a._lease, source
+
+
+def is_private(a: DeviceArray) -> bool:
+    """Whether no kernel can know its address, and all between its elements is plain data."""
+    block = a._open()
+    is_dense = block.layout.high - block.layout.low == block.layout.nbytes
+    return is_dense and not (block.exported or block.placement.borrowed)
 
 
 def has_shared_padding(a: DeviceArray) -> bool:
@@ -156,32 +109,34 @@ def has_shared_padding(a: DeviceArray) -> bool:
 # Moving
 
 
-def new_array(
-    cls: type[Array],
-    shape: tuple[int, ...],
-    dtype: np.dtype,
-    order: str,
-    contents: np.ndarray | DeviceArray | bytes | None,
-    stream: StreamLike | None,
-    resource: MemoryResource | None,
-) -> Array:
-    """What the constructors make, from arguments that are already parsed and agree.
+def in_turn(a: DeviceArray, stream: StreamLike) -> StreamLike:
+    """`stream`, such that a wait for it covers all that a copy queued on it would follow.
 
-    `contents` is a host array, a `cls` on the current device, one element, or None for poison.
+    A blocking stream follows the legacy one only from its next work on, so this gives it some.
     """
+    if (handle := a._handle(stream)) != LEGACY:
+        waits.order(a._heap.gpu, handle, handle)
+    return stream
+
+
+def new_array(
+    cls: type[Array], shape: tuple[int, ...], dtype: np.dtype, order: str, contents: Values,
+    stream: StreamLike | None, resource: MemoryResource | None,
+) -> Array:  # fmt: skip
+    """What the constructors make, from arguments that are already parsed and agree."""
     ref = stream_for(stream)
     if isinstance(contents, DeviceArray):
-        return cast(Array, contents._copy(order, ref, resource))
+        return cast(Array, contents._copy(order, ref, resource, in_turn(contents, ref)))
     return allocate(cls, dense_plan(shape, dtype, order), contents, ref, resource)
 
 
-def write(a: DeviceArray, source: np.ndarray | DeviceArray) -> None:
+def write(a: DeviceArray, source: np.ndarray | DeviceArray, stream: StreamLike) -> None:
     """Store an array of the same shape and dtype, from the host or from the same device."""
-    a._write(source)
+    a._write(source, stream)
 
 
 def gather(
-    a: DeviceArray, ranges: list[copies.Range], use: Callable[[int, memoryview], None]
+    a: DeviceArray, ranges: list[Range], use: Callable[[int, memoryview], None], stream: StreamLike
 ) -> None:
     """Download ranges of addresses within `a`, and call `use` with the number and bytes of each."""
     __tracebackhide__ = True
@@ -190,14 +145,21 @@ def gather(
         for index, (buffer, at) in enumerate(copies.gather(gpu, ranges)):
             use(index, buffer.view[at : at + ranges[index][1]])
 
-    a._transfer(None, download)
+    a._transfer(stream, download)
     a._heap.report(a._open(), 0)
 
 
-def scatter(a: DeviceArray, ranges: list[copies.Range], data: memoryview) -> None:
+def scatter(a: DeviceArray, ranges: list[Range], data: memoryview, stream: StreamLike) -> None:
     """Upload consecutive parts of `data` to ranges of addresses within `a`."""
     a._writable().from_empty = False
-    a._transfer(None, copies.scatter, ranges, data)
+    a._transfer(stream, copies.scatter, ranges, data)
+
+
+def unmap_dropped(a: DeviceArray) -> None:
+    """After a read, wait for the device if strict checks have dropped arrays to unmap."""
+    quarantine = a._heap._quarantine
+    if not all(block.placement.borrowed for block in list(quarantine.prompt)):
+        a._heap._tidy(a._stream, quarantine.limit, prompt=True)
 
 
 # The current device
@@ -216,12 +178,6 @@ def in_context() -> contextlib.AbstractContextManager:
 def new_stream(*, nonblocking: bool, priority: int | None = None) -> Stream:
     """A stream of the current device."""
     return streams.new_stream(gpu_for(None), nonblocking, priority)
-
-
-def new_event(options: EventOptions) -> Event:
-    """An event of the current device that has not been recorded."""
-    with streams.bound_device(gpu_for(None)) as device:
-        return device.create_event(options)
 
 
 def wait(stream: int | None) -> None:

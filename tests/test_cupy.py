@@ -12,6 +12,8 @@ import pytest
 from cuda.bindings import driver as cu
 from support import Interface, ok, run_python, same, sample
 
+from devarray import DeviceArray
+
 HOST = sample((3, 4), "f4") + 1
 
 
@@ -70,6 +72,9 @@ EXPRESSIONS = """
     xp.sort(a, axis=0)
     xp.where(a > 30, a, 0)
     xp.concatenate([a, a])
+    xp.trim_zeros(xp.arange(7) % 3)
+    xp.trim_zeros(xp.arange(7) % 3, "b")
+    xp.einsum("ii", a[:, :3])
     xp.unique(a, return_counts=True)[1]
     xp.nonzero(a > 30)[1]
     xp.count_nonzero(a)
@@ -112,6 +117,7 @@ VIEWS = """
     xp.flip(a); xp.flipud(a); xp.rot90(a); xp.real(a); xp.imag(a); xp.transpose(a);
     xp.moveaxis(a, 0, 1); xp.expand_dims(a, 1); xp.atleast_3d(a); xp.split(a, 2, axis=1)[1];
     xp.asarray(a); xp.ascontiguousarray(a); xp.asfortranarray(a.T); a.astype("c8", copy=False);
+    xp.trim_zeros(a[1, ::-2]); xp.linalg.matrix_transpose(a[::2]);
     xp.einsum("ii->i", a[::-1, :3]); xp.einsum("ij->ji", a[:, ::2]);
     np.flip(a, 1); xp.lib.stride_tricks.as_strided(a, (2, 2), (8, 40))
 """
@@ -276,6 +282,63 @@ def test_where_cupy_differs_from_numpy(cp):
         array += 0.5
     with pytest.raises(ValueError, match="Unsupported dtype"):
         cp.asarray(np.array([None]))
+
+
+# In each, `h` is a forgotten upload. CuPy raises whatever its code happens to.
+FORGOTTEN = """
+    xp.concatenate([a, h]); xp.stack((h, a)); np.concatenate([a, h]); xp.where(a > 1, a, h);
+    xp.dot(a, h); a.dot(h); a @ h; xp.outer(h, a); xp.linalg.solve(xp.eye(3), h); xp.linalg.qr(h);
+    xp.fft.fft(h); xp.cumsum(h); xp.sin(h); a.clip(h, None); xp.searchsorted(a, h); xp.isin(a, h);
+    xp.extract(a > 1, h); xp.broadcast_to(h, (2, 3)); xp.ascontiguousarray(h); xp.array([a, h]);
+    xp.full(3, h); xp.full_like(a, h); xp.copyto(a, h); xp.copyto(a, 1, where=h); xp.add(a, a, h);
+    xp.sum(xp.eye(3), 0, out=h); xp.add.at(h, [0], 1); xp.random.shuffle(h); a[:] = h; a[...] = h;
+    a.real = h; a.fill(h)
+"""
+
+
+@pytest.mark.parametrize("statement", [statement.strip() for statement in FORGOTTEN.split(";")])
+def test_a_forgotten_upload_is_refused(cp, statement):
+    ours = cp.__name__ == "devarray.cupy"
+    remedy = r"upload it with cp\.asarray|assign a device array" if ours else None
+    for host in (np.ones(3), [1.0, 1.0, 1.0]):
+        with pytest.raises((TypeError, ValueError) if ours else Exception, match=remedy):
+            exec(statement, {"xp": cp, "np": np, "a": cp.ones(3), "h": host})
+
+
+TAKEN_FROM_THE_HOST = """
+    xp.hstack([a, h]); xp.append(a, h); xp.einsum("i,i", a, h); xp.allclose(a, h); xp.diff(h);
+    xp.average(a, weights=h); xp.tile(h, 2); xp.atleast_2d(h); xp.zeros_like(h); xp.add.outer(a, h);
+    xp.take(a, i); a[i]; a.compress(h > 1); xp.extract(h > 1, a); xp.pad(a, [1, 2]);
+    xp.delete(a, i); xp.tensordot(a, a, ([0], [0])); a < h[0, ...]; h[0] < a; h[0] * a;
+    xp.full(2, h[:1]); (a.__setitem__(i, h[:2]), a)[1]; (a.__setitem__(..., h[0, ...]), a)[1]
+"""
+
+
+@pytest.mark.parametrize("expression", [part.strip() for part in TAKEN_FROM_THE_HOST.split(";")])
+def test_what_cupy_uploads_may_be_on_the_host(cp, expression):
+    names = {"h": np.arange(1.0, 4), "i": np.array([2, 0])}
+    result = eval(expression, {"xp": cp, "a": cp.ones(3), **names})
+    assert type(result) is cp.ndarray
+    same(result.get(), np.asarray(eval(expression, {"xp": np, "a": np.ones(3), **names})))
+
+
+def test_functions_that_only_call_a_method_leave_host_arrays_on_the_host(cp):
+    same(cp.transpose(HOST), HOST.T)
+    same(cp.sum(HOST, 0), HOST.sum(0))
+    same(cp.dot(HOST, HOST.T), HOST @ HOST.T)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "a + np.array(1)", "xp.add(a, 1, where=a > 0)", "np.insert(a, 0, 1)", "np.spacing(a)",
+        "a.take(a, mode='clip')", "a.astype('f', casting='unsafe')", "range(a[0])", "a.flat[a]",
+        "xp.zeros_like([1])", "xp.sum([1])", "xp.random.default_rng().beta(np.ones(2), 1)",
+    ],
+)  # fmt: skip
+def test_what_only_numpy_takes_is_refused(cp, expression):
+    with pytest.raises((TypeError, IndexError, AttributeError)):
+        eval(expression, {"xp": cp, "np": np, "a": cp.arange(3)})
 
 
 def test_half_floats_add_up_in_float32(cp):
@@ -448,6 +511,24 @@ def test_testing_is_lenient(cp):
             cp.testing.assert_array_equal(cp.ones(3), wrong)
 
 
+def test_shaped_arrays(cp):
+    counts, state = np.arange(1, 7).reshape(2, 3), np.random.RandomState(0)
+    first, second = state.rand(2, 3), state.rand(2, 3)
+    bits = np.random.RandomState(4).randint(2, size=(2, 3))
+    for name, options, expected in [
+        ("shaped_arange", {}, counts.astype("f4")),
+        ("shaped_arange", {"dtype": bool, "order": "F"}, np.asfortranarray(counts % 2 == 0)),
+        ("shaped_reverse_arange", {"dtype": "c16"}, (7 - counts) * (1 + 1j)),
+        ("shaped_random", {}, (10 * first).astype("f4")),
+        ("shaped_random", {"dtype": "c16", "scale": 3}, 3 * (first + 1j * second)),
+        ("shaped_random", {"dtype": bool, "seed": 4}, bits == 1),
+    ]:
+        made = getattr(cp.testing, name)((2, 3), **options)
+        assert (type(made), made.strides) == (cp.ndarray, expected.strides)
+        same(made.get(), expected)
+        same(getattr(cp.testing, name)((2, 3), np, **options), expected)
+
+
 def test_random(cp):
     def draws():
         cp.random.seed(3)
@@ -466,6 +547,24 @@ def test_random(cp):
     array = cp.arange(100)
     cp.random.shuffle(array)
     assert array.tolist() != sorted(array.tolist()) == list(range(100))
+
+
+def test_generators_are_cupys_types(cp):
+    assert type(cp.random.default_rng(1).bit_generator) is cp.random.XORWOW
+    for kind in (cp.random.XORWOW, cp.random.MRG32k3a, cp.random.Philox4x3210):
+        bits = kind(1)
+        assert isinstance(bits, cp.random.BitGenerator)
+        assert not isinstance(bits, np.random.BitGenerator)
+        assert cp.random.default_rng(bits).bit_generator is bits
+        (seed,) = bits._seed_seq.spawn(1)  # as Dask does for each chunk
+        first, second = (cp.random.Generator(kind(seed)).random(3) for _ in range(2))
+        same(first.get(), second.get())
+
+
+def test_profile_marks_can_be_made(cp):
+    nvtx = cp.cuda.nvtx
+    nvtx.RangePush("outer"), nvtx.RangePushC("inner", 0xFF00FF00), nvtx.Mark("here", id_color=1)
+    nvtx.RangePop(), nvtx.RangePop()
 
 
 def test_the_current_stream_is_per_thread(cp):
@@ -531,6 +630,37 @@ def test_a_graph_runs_when_it_is_launched(cp):
     assert (output.tolist(), calls) == ([0, 1, 2, 3], [1, 1])
     with pytest.raises(RuntimeError, match="cannot capture on the default"):
         cp.cuda.Stream.null.begin_capture()
+
+
+def test_a_capture_that_another_library_began_records_fills(cp, cuda_stream):
+    output = cp.zeros(4, "u1")
+    with cp.cuda.Stream.from_external(cuda_stream):
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        ok(cu.cuStreamBeginCapture(cuda_stream.handle, relaxed))
+        counters = cp.zeros(1 << 20, "u1")[:4]  # too large to share an allocation
+        output.data.copy_from_async(counters.data, 4)
+        counters.data.memset_async(9, 4)
+        graph = ok(cu.cuStreamEndCapture(cuda_stream.handle))
+        launchable = ok(cu.cuGraphInstantiate(graph, 0))
+        for _ in range(2):
+            cp.get_default_memory_pool().free_all_blocks()
+            ok(cu.cuGraphLaunch(launchable, cuda_stream.handle))
+            assert (output.tolist(), counters.tolist()) == ([0] * 4, [9] * 4)
+    ok(cu.cuGraphExecDestroy(launchable)), ok(cu.cuGraphDestroy(graph))
+
+
+def test_a_read_on_a_blocking_stream_follows_the_default_stream(cp):
+    array, stream = cp.zeros(4, "u1"), cp.cuda.Stream()
+    array.data.memset_async(7, 4, cp.cuda.Stream.null)
+    with stream:
+        assert array.tolist() == [7] * 4
+
+
+def test_dlpack_takes_stream_0_with_a_warning(cp):
+    array = cp.arange(3)
+    with pytest.warns(UserWarning, match="Stream 0"):
+        capsule = array.__dlpack__(stream=0)
+    assert DeviceArray.from_dlpack(capsule).data_ptr() == array.data.ptr
 
 
 def test_the_default_stream_can_be_per_thread(cp):
@@ -782,7 +912,8 @@ def test_runtime_and_device_queries(cp, cuda_device):
     assert 0 < device.mem_info[0] <= runtime.memGetInfo()[1] == properties["totalGlobalMem"]
     assert runtime.driverGetVersion() // 1000 >= runtime.runtimeGetVersion() // 1000 >= 12
     assert device.attributes["WarpSize"] == properties["warpSize"] == 32
-    assert runtime.deviceGetAttribute(runtime.cudaDevAttrComputeCapabilityMajor, 0) == major
+    assert runtime.deviceGetAttribute(runtime.cudaDevAttrWarpSize, 0) == 32
+    assert runtime.deviceGetAttribute(75, 0) == major  # CuPy has no name for this one
     with pytest.raises(runtime.CUDARuntimeError, match="cudaErrorInvalidDevice") as error:
         runtime.setDevice(99)
     assert error.value.status == 101

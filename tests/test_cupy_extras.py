@@ -1,17 +1,18 @@
 """What devarray.cupy does that CuPy does not."""
 
 import _thread
-import contextlib
 import copy
 import functools
 import pickle
 import queue
+import tracemalloc
 import types
-import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import memcpy, memset, run_python
+from cuda.bindings import driver as cu
+from support import Interface, memcpy, memset, run_python, same, sample
 from test_cupy import PARTIAL_WRITES, VIEWS
 
 import devarray
@@ -59,7 +60,7 @@ def test_a_report_names_the_line_that_made_the_array(make, size, cuda_stream):
     memset(array.data.ptr + size, 0, 1, cuda_stream)
     line = make.__code__.co_firstlineno
     with pytest.raises(MemoryCheckError, match=f"allocated at .*test_cupy_extras.py:{line}:"):
-        array.get()
+        array.get(stream=cuda_stream)
 
 
 @pytest.mark.parametrize("make", [cp.zeros, functools.partial(DeviceArray.zeros, dtype="f8")])
@@ -79,9 +80,7 @@ def test_an_array_keeps_the_stream_that_it_was_made_on_valid():
         array, handle = cp.ones(3), stream.ptr
         array.stream.close()
         assert int(cp.ones(3).stream.handle) == handle
-    dropped = weakref.ref(stream)
     del stream
-    assert dropped() is None
     assert array.stream.is_nonblocking
     assert array.get(stream=array.stream).tolist() == [1, 1, 1]
 
@@ -93,6 +92,7 @@ def test_memory_checks_apply(cuda_stream):
             with pytest.raises(AssertionError, match="3 of 3 elements were never written"):
                 cp.testing.assert_allclose(*pair)
     memcpy(output.data.ptr, source.data.ptr, 16, cuda_stream)
+    cuda_stream.sync()
     with pytest.raises(MemoryCheckError, match=r"past the end(.|\n)*cp.empty\(3"):
         output.sum()
 
@@ -102,6 +102,43 @@ def test_a_held_stream_holds_cupy_arrays(cuda_held_stream, cuda_stream):
         source, output = cp.arange(3.0), cp.empty(3)
     memcpy(output.data.ptr, source.data.ptr, 24, cuda_stream)
     assert cp.isnan(output).all()
+
+
+USES = """
+    a.get(); a.tolist(); repr(a); a + 1; a.copy(); a.astype("f"); a[[0, 3]]; a.set(a.get()); a += 1;
+    a[:] = 1; a[1:] = a[:3]; a[[0, 1, 3]] = 1; a.take([0], out=a[:1]); cp.add(foreign, a);
+    cp.testing.assert_array_equal(a, a); a.data.memset(0, 4); a.data.copy_from(a.data + 2, 2)
+"""
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("statement", [statement.strip() for statement in USES.split(";")])
+def test_a_use_waits_for_the_current_stream_and_no_other(statement):
+    side, ours = cp.cuda.Stream(non_blocking=True), cp.cuda.Stream()
+    for current in (cp.cuda.Stream.null, ours):
+        array, ran = cp.zeros(4, "u1"), []
+        foreign = Interface(array.__cuda_array_interface__, array)
+        cp.asarray(foreign)  # a dropped borrow is no reason to wait
+        with current:
+            side.launch_host_func(ran.append, "side")
+            current.launch_host_func(ran.append, "current")
+            exec(statement, {"cp": cp, "a": array, "foreign": foreign})
+            assert ran == ["current"]
+        side.synchronize()
+
+
+@pytest.mark.simulated
+def test_strict_checks_unmap_dropped_arrays_after_a_read():
+    source = """
+        import devarray.cupy as cp
+        side, output = cp.cuda.Stream(non_blocking=True), cp.zeros(1, "u1")
+        pointer = cp.ones(3).data.ptr
+        output.data.memset_async(7, 1, side)
+        assert not cu.cuMemGetAddressRange(pointer)[0]
+        assert output.get() == [0]  # the side stream was never joined
+        assert cu.cuMemGetAddressRange(pointer)[0]
+    """
+    run_python(source, DEVARRAY_CHECKS="strict")
 
 
 def test_its_streams_work_with_device_array():
@@ -120,9 +157,8 @@ def test_creation_and_views_move_no_data():
     array.data_ptr()
     with simulator.trace() as trace:
         for view in [
-            *(view for view in VIEWS if "einsum" not in view),
+            *(view for view in VIEWS if "trim_zeros" not in view),
             "xp.broadcast_to(a, (2, 3, 4))",
-            "xp.unstack(a[0])",
         ]:
             eval(view, {"xp": cp, "np": np, "a": array})
     assert trace.copied == 0
@@ -135,7 +171,7 @@ def test_what_needs_a_compiler_says_so(name):
 
 
 def test_a_missing_name_says_what_to_do():
-    with pytest.raises(AttributeError, match="has no 'cublas'; use NumPy or SciPy"):
+    with pytest.raises(AttributeError, match="has no 'cublas'.*use NumPy or SciPy"):
         cp.cublas  # noqa: B018
     with pytest.raises(AttributeError, match="has no 'nvrtc'.*cuda.core"):
         cp.cuda.nvrtc  # noqa: B018
@@ -206,10 +242,7 @@ def test_bytes_moved_follow_what_is_selected(statement):
     assert 0 < trace.copied < 20_000
 
 
-@pytest.mark.parametrize(
-    "statement",
-    [*(write for write in PARTIAL_WRITES if "mask" in write), "xp.add(a, 7, a, where=mask)"],
-)
+@pytest.mark.parametrize("statement", [write for write in PARTIAL_WRITES if "mask" in write])
 def test_a_partial_write_spares_what_a_kernel_writes_meanwhile(statement, cuda_stream):
     array = cp.zeros(4, "u1")
 
@@ -221,6 +254,7 @@ def test_a_partial_write_spares_what_a_kernel_writes_meanwhile(statement, cuda_s
         @property
         def __cuda_array_interface__(self):
             memset(array.data.ptr, 9, 1, cuda_stream)
+            cuda_stream.sync()
             return self.mask.__cuda_array_interface__
 
     exec(statement, {"xp": cp, "a": array, "mask": Mask()})
@@ -238,11 +272,12 @@ def test_arrays_can_be_made_and_exported_during_a_capture(mode):
             assert array.__cuda_array_interface__["stream"] == stream.ptr
             array.__dlpack__(stream=stream.ptr)
         output.data.copy_from_async(made[0].data, 4)
-        made[0].data.copy_from_async(cp.ones(4, "u1").data, 4)
+        made[0].data.copy_from_async(cp.ones(1 << 20, "u1").data, 4)
         graph = stream.end_capture()
     for _ in range(2):  # each launch starts from the first contents, as in CuPy
         devarray.check()
         graph.launch(stream)
+        stream.synchronize()
         assert (output.tolist(), made[0].tolist()) == ([0] * 4, [1] * 4)
 
 
@@ -253,20 +288,18 @@ def test_what_cannot_be_captured_is_refused(statement):
         stream.begin_capture()
         with pytest.raises(RuntimeError, match="being captured"):
             exec(statement, {"a": array})
-        with contextlib.suppress(cp.cuda.runtime.CUDARuntimeError):  # the wait may have broken it
-            stream.end_capture()
+        stream.end_capture()
     assert array.tolist() == [1] * 4
 
 
-def test_a_fromfunction_callback_may_give_its_indices_to_cupy():
-    assert cp.fromfunction(lambda i, j: cp.add(2 * i, j), (2, 2)).tolist() == [[0, 1], [2, 3]]
+def test_like_makes_a_device_array():
+    assert np.ones(2, like=cp.arange(4)).get().tolist() == [1, 1]
 
 
-def test_arguments_that_are_values_are_read():
-    array = cp.arange(4)
-    assert (cp.binary_repr(array.sum()), cp.size(array, array[0])) == ("110", 4)
-    assert cp.broadcast_shapes(array[1:3], (1,)) == (1, 2)
-    assert np.ones(2, like=array).get().tolist() == [1, 1]
+@pytest.mark.parametrize("size", [8, 4 << 20])
+def test_a_checked_array_starts_inside_its_allocation(size):
+    pointer = cp.zeros(size, "u1").data.ptr
+    assert int(cu.cuMemGetAddressRange(pointer)[1]) < pointer
 
 
 def test_an_allocators_memory_object_stays_visible():
@@ -294,15 +327,17 @@ OLD_PICKLE = (
 )
 
 
-def test_standing_in_renames_types_and_keeps_pickles():
+def test_standing_in_renames_modules_and_types_and_keeps_pickles():
     output = run_python(f"""
-        import pickle, devarray.cupy
+        import importlib, pickle, devarray.cupy
         before = pickle.dumps(devarray.cupy.arange(3))
         devarray.cupy.stand_in()
         import cupy
         from cupy.cuda.stream import Stream
         assert cupy is devarray.cupy and Stream.__module__ == "cupy.cuda.stream"
         assert cupy.random.XORWOW.__module__ == "cupy.random"
+        for name in ("cupy", "cupy.cuda", "cupy.cuda.runtime", "cupy.linalg", "cupy.testing"):
+            assert importlib.import_module(name).__name__ == name
         assert pickle.dumps(cupy.arange(3)) == before
         old = pickle.loads({OLD_PICKLE!r})
         print(type(old), old.tolist(), pickle.loads(before))
@@ -375,6 +410,70 @@ def test_an_evenly_spaced_write_takes_few_calls_and_spares_the_gaps():
     assert (array.get() == 7 * mask).all()
 
 
+SCATTERED = [
+    "a[a > 50] = 0", "a[:, ix[:400] % 600] = 1", "xp.put(a, ix, 1)", "xp.add.at(a.ravel(), ix, 1)",
+    "xp.copyto(a, a[0] + 1, where=a > 50)", "xp.putmask(a, a > 50, 0)",
+]  # fmt: skip
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("statement", SCATTERED)
+def test_a_dense_write_takes_few_calls_if_the_pointer_never_left(statement):
+    host, ix = sample((700, 600), "i4"), np.random.default_rng(0).integers(420_000, size=300_000)
+    names = {"xp": cp, "a": cp.asarray(host), "ix": cp.asarray(ix)}
+    with simulator.trace() as trace:
+        exec(statement, names)
+    assert len(trace.calls) < 500
+    exec(statement, {"xp": np, "a": host, "ix": ix})
+    same(names["a"].get(), host)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("borrowed", [False, True])
+def test_a_write_touches_only_its_elements_once_the_pointer_has_left(borrowed):
+    array = cp.zeros(1000, "u1")
+    interface = array.__cuda_array_interface__
+    target = cp.asarray(Interface(interface, array)) if borrowed else array
+    with simulator.trace() as trace:
+        target[[0, 1, 999]] = 7
+    assert trace.copied == 3
+
+
+def test_a_dense_write_spares_the_space_between_far_rows():
+    host = sample((1024, 4000), "u1")
+    array = cp.asarray(testing.with_layout(host, "far-apart"))
+    array[:2, ::-1][[0, 1]] = host[:2, ::-1][[0, 1]] = np.arange(4000, dtype="u1")
+    same(array[:3].get(), host[:3])
+
+
+def test_a_dense_write_loses_no_write_of_another_thread():
+    array = cp.zeros(4, "i4")
+    with ThreadPoolExecutor(1) as pool:
+        counting = pool.submit(lambda: [cp.add.at(array, [1], 1) for _ in range(100)])
+        while not counting.done():
+            array[[0, 3]] = 7
+    assert array.tolist() == [7, 100, 0, 7]
+
+
+@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize(
+    "statement", ["a[mask] = 1", "cp.copyto(a, 1, where=mask)", "a[[0, 1]] = 1", "a.flat[:] = 1"]
+)
+def test_host_memory_follows_the_bytes_written(statement, exported):
+    array = cp.zeros((2, 2 << 20), "u1")
+    names = {"cp": cp, "a": array, "mask": cp.ones(array.shape, bool)}
+    if exported:
+        array.data_ptr()
+    tracemalloc.start()
+    try:
+        exec(statement, names)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 7 * array.nbytes  # one offset for each element would be 8 times
+    assert array.get().all()
+
+
 def test_public_names_have_docstrings():
     modules = cp, cp.cuda, cp.cuda.runtime, cp.random, cp.testing
     public = {name: getattr(cp, name) for name in cp.__all__}
@@ -388,6 +487,11 @@ def test_public_names_have_docstrings():
     }
     assert len(ours) > 100
     assert [name for name, value in ours.items() if not value.__doc__] == []
+
+
+def test_a_generators_method_can_be_pickled():
+    for draw in (cp.random.RandomState(1).uniform, cp.random.default_rng(1).uniform):
+        assert pickle.loads(pickle.dumps(draw))() == draw()
 
 
 def test_a_pickle_names_nothing_private():

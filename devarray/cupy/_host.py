@@ -1,31 +1,30 @@
 """Run any NumPy function on device arrays: download, compute, write back, upload."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from devarray import DeviceArray, _extend
-from devarray.cupy import _arithmetic, _elements, _placement, _selection
+from devarray.cupy import _arithmetic, _elements, _placement
+from devarray.cupy._elements import WRITING
+from devarray.cupy.cuda._stream import turn
 
+__tracebackhide__ = True
 # These change their first argument: all of it, or some elements.
 _REWRITING = {"byteswap", "nan_to_num", "partition", "shuffle", "sort"}
-_SCATTERING = {"copyto", "fill_diagonal", "place", "put_along_axis", "putmask"}
-# CuPy computes into new memory in C order, but for these. NumPy may return a view from the first.
-_COPYING = {"around", "diag", "round"}
+_SCATTERING = {"fill_diagonal", "place", "put_along_axis", "putmask"}
+# NumPy may give back the argument of these, where CuPy copies it.
+_COPYING = {"around", "round"}
+# CuPy computes into new memory in C order, but for these.
 _KEEPING_ORDER = {"eye", "load", "nan_to_num", "pad", "roll"}
 # Any byte is a truth value, so these would take an unwritten bool for True.
 _JUDGING = {
     "all", "any", "argwhere", "count_nonzero", "flatnonzero", "max", "mean", "min", "nonzero", "sum"
 }  # fmt: skip
 _COMPARING = {"allclose", "array_equal", "array_equiv", "equal", "isclose", "not_equal"}
-
-# Kernels on one stream run in turn, so no write may fall between another's download and upload.
-WRITING = threading.RLock()
 _SCALARS = (int, float, complex, np.generic)
-ON_HOST = (*_SCALARS, np.ndarray, str, type, type(None))
 
 
 class Mirrors:
@@ -35,8 +34,7 @@ class Mirrors:
         self.pairs: dict[int, tuple[DeviceArray, np.ndarray]] = {}
 
     def download(self, value: Any) -> Any:
-        __tracebackhide__ = True
-        if isinstance(value, ON_HOST):
+        if isinstance(value, (*_SCALARS, np.ndarray, type)):
             return value
         if type(value) in (list, tuple):
             return type(value)(map(self.download, value))
@@ -46,7 +44,7 @@ class Mirrors:
         if id(value) not in self.pairs:
             if (array := _placement.on_device(DeviceArray, value)) is None:
                 return value
-            host = array.to_numpy()
+            host = array.to_numpy(stream=turn(array))
             host.flags.writeable = not array.readonly
             self.pairs[id(value)] = array, host
         return self.pairs[id(value)][1]
@@ -60,48 +58,18 @@ class Mirrors:
             return getattr(result, "_make", type(result))(parts)
         if not isinstance(result, (np.ndarray, *_SCALARS)):
             return result
-        for array, host in () if copy else self.pairs.values():
-            if result is host:
-                return _placement.on_device(cls, array)
-            is_view = isinstance(result, np.ndarray) and result.base is host
-            if is_view and (view := _same_view(array, host, result)) is not None:
-                return _placement.on_device(cls, view)
+        if not copy and (array := self.source_of(result)) is not None:
+            return _placement.on_device(cls, array)
         return _placement.upload(cls, np.asarray(result, order=order))
 
 
 def download(value: Any) -> Any:
     """`value`, with host copies in place of the device arrays in it."""
-    __tracebackhide__ = True
-    return value if isinstance(value, ON_HOST) else Mirrors().download(value)
-
-
-def _same_view(array: DeviceArray, host: np.ndarray, part: Any) -> DeviceArray | None:
-    """The view of `array` that `part` is of its compact copy, if strides can describe it."""
-    offset, strides = part.ctypes.data - host.ctypes.data, part.strides
-    if host.strides != array.strides:
-        if not part.size:
-            return None
-
-        def index(byte: int) -> np.ndarray:
-            order: Any = "F" if host.flags.fnc else "C"
-            return np.array(np.unravel_index(byte // host.itemsize, host.shape, order))
-
-        first = index(offset)
-        axes = zip(part.shape, part.strides, strict=True)
-        steps = [index(offset + stride * (n > 1)) - first for n, stride in axes]
-        reaches = np.array([step * (n - 1) for step, n in zip(steps, part.shape, strict=True)])
-        lowest, highest = first + reaches.clip(max=0).sum(0), first + reaches.clip(min=0).sum(0)
-        if (lowest < 0).any() or (highest >= host.shape).any():
-            return None
-        offset = int(first @ array.strides) + offset % host.itemsize
-        strides = [int(step @ array.strides) for step in steps]
-    skeleton = np.lib.stride_tricks.as_strided(_extend.skeleton(array), part.shape, strides)
-    return _extend.view(array, skeleton, part.dtype, offset)
+    return Mirrors().download(value)
 
 
 def call(cls: type[DeviceArray], function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     """Call a NumPy function. The arrays and scalars in its result are uploaded as `cls`."""
-    __tracebackhide__ = True
     name = getattr(function, "__name__", "")
     in_place = name in _REWRITING or name in _SCATTERING
     writes = in_place or "out" in kwargs or len(args) > getattr(function, "nin", len(args))
@@ -111,12 +79,11 @@ def call(cls: type[DeviceArray], function: Callable, /, *args: Any, **kwargs: An
         kwargs = {key: mirrors.download(value) for key, value in kwargs.items()}
         if name in _JUDGING or name in _COMPARING:
             require_written(args[: 1 + (name in _COMPARING)])
-        named = (kwargs[key] for key in ("a", "arr", "dst", "x") if key in kwargs)
+        named = (kwargs[key] for key in ("a", "arr", "x") if key in kwargs)
         first = args[0] if args else next(named, None)
         others = _flattened([*args[1:], *kwargs.values()])
         # What is written only in part is compared with this afterwards.
-        partial = [first] if name in _SCATTERING else others if "where" in kwargs else []
-        before = {id(host): host.copy() for host in partial if isinstance(host, np.ndarray)}
+        before = np.array(first) if name in _SCATTERING else None
         # NumPy returns a scalar even when it has written to a 0-d argument.
         scalars = [(host, host.tobytes()) for _, host in mirrors.pairs.values() if not host.ndim]
 
@@ -130,7 +97,7 @@ def call(cls: type[DeviceArray], function: Callable, /, *args: Any, **kwargs: An
             written.append(first)
         for host in written:
             if (array := mirrors.source_of(host)) is not None and host.flags.writeable:
-                _write_back(array, host, before.get(id(host)))
+                _write_back(array, host, before if host is first else None)
     order = None if "order" in kwargs or name in _KEEPING_ORDER else "C"
     return mirrors.upload(cls, result, order, copy=name in _COPYING and not written)
 
@@ -143,16 +110,14 @@ def _write_back(array: DeviceArray, host: np.ndarray, before: np.ndarray | None)
     """Write all elements or, given what they were, only those that changed."""
     with WRITING:
         if before is None:
-            return _extend.write(array, host)
+            return _extend.write(array, host, turn(array))
         raw = np.dtype((np.void, host.itemsize))
         changed = np.asarray(host.view(raw) != before.view(raw))
-        offsets = _selection.select(_extend.skeleton(array), changed)
-        _elements.write(array, offsets, host[changed])
+        _elements.write(array, _elements.select(_extend.skeleton(array), changed), host[changed])
 
 
 def require_written(operands: Iterable[object]) -> None:
     """Fail if a bool that was never written is about to pass for True."""
-    __tracebackhide__ = True
     for host in operands:
         is_bool = isinstance(host, np.ndarray) and host.dtype.kind == "b"
         if is_bool and (unwritten := _extend.holds_poison(np.asarray(host))).any():

@@ -1,101 +1,104 @@
 """Indexing and assignment with CuPy's rules. Only the selected elements move."""
 
+import math
 from typing import Any, Generic, Self
 
 import numpy as np
 
 from devarray import DeviceArray, _extend
-from devarray.cupy import _arithmetic, _elements, _host, _placement, _selection
-from devarray.cupy._placement import Array
+from devarray._extend import Array
+from devarray.cupy import _arithmetic, _elements, _host, _names, _placement
+from devarray.cupy._elements import WRITING, Selection
+from devarray.cupy.cuda._stream import turn
 
+__tracebackhide__ = True
 _BASIC = (int, slice, type(None), type(...), str, np.integer)
-_quiet_asarray = np.errstate(all="ignore")(np.asarray)
 
 
 def _gives_view(key: object) -> bool:
-    if isinstance(key, tuple):
-        return all(isinstance(item, _BASIC) and type(item) is not bool for item in key)
     if isinstance(key, list):
         return bool(key) and all(isinstance(name, str) for name in key)
-    return isinstance(key, _BASIC) and type(key) is not bool
+    items = key if isinstance(key, tuple) else (key,)
+    return all(isinstance(item, _BASIC) and type(item) is not bool for item in items)
 
 
 def get_item(a: Array, key: object) -> Array:
-    __tracebackhide__ = True
-    return DeviceArray.__getitem__(a, key) if _gives_view(key) else _gather(a, _offsets(a, key))
+    key = _host.download(key)
+    return DeviceArray.__getitem__(a, key) if _gives_view(key) else _gather(a, _select(a, key))
 
 
 def set_item(a: DeviceArray, key: object, value: object) -> None:
-    __tracebackhide__ = True
+    key = _host.download(key)
     if _gives_view(key):
         return assign(DeviceArray.__getitem__(a, key), value)
-    offsets = _offsets(a, key)
-    _scatter(a, offsets, _broadcast(host_values(value, a.dtype), offsets.shape))
+    selection = _select(a, key)
+    _elements.write(a, selection, _broadcast(host_values(value, a.dtype), selection.shape))
 
 
 def assign(target: DeviceArray, value: object) -> None:
     """`target[...] = value`."""
-    __tracebackhide__ = True
     source: Any = _placement.on_device(DeviceArray, value)
     if source is None or not (
         (source.shape, source.dtype) == (target.shape, target.dtype)
         and _extend.ordinal_of(source) == _extend.ordinal_of(target)
     ):
         values = host_values(value if source is None else source, target.dtype)
+        if source is None and values.ndim:
+            raise ValueError(
+                "non-scalar numpy.ndarray cannot be used for fill: as in CuPy, a slice takes no "
+                "host data; upload it with cp.asarray(), or call .set()"
+            )
         source = _broadcast(values, target.shape)
-    with _host.WRITING:
-        _extend.write(target, source)
+    with WRITING:
+        _extend.write(target, source, turn(target))
 
 
 def host_values(value: Any, dtype: np.dtype | None, order: Any = None) -> np.ndarray:
     """`value` on the host. Device data is cast as a kernel does it, and the rest as NumPy does."""
-    __tracebackhide__ = True
-    if not isinstance(value, _host.ON_HOST):
-        mirrors = _host.Mirrors()
-        value = mirrors.download(value)
-        if mirrors.pairs and dtype is not None:
+    mirrors = _host.Mirrors()
+    host = mirrors.download(value)
+    if mirrors.pairs:
+        _names.require_on_device("a list that has device arrays", [value])
+        if dtype is not None:
             if dtype.kind != "b":
-                _host.require_written([value])
-            value = _arithmetic.cast(value, dtype)
-    return _quiet_asarray(value, dtype, order)
+                _host.require_written([host])
+            host = _arithmetic.cast(host, dtype)
+    with np.errstate(all="ignore"):
+        return np.asarray(host, dtype, order)
 
 
-def take(a: Array, indices: Any, axis: int | None, out: Array | None, mode: str) -> Array:
-    __tracebackhide__ = True
+def assign_where(a: DeviceArray, value: object, where: object) -> None:
+    """`copyto` with a mask."""
+    mask = np.broadcast_to(np.asarray(_host.download(where)).astype(bool, casting="safe"), a.shape)
+    values = host_values(value, a.dtype)
+    set_item(a, mask, _broadcast(values, a.shape)[mask] if values.ndim else values)
+
+
+def take(a: Array, indices: Any, axis: int | None, mode: str = "wrap") -> Array:
     skeleton, indices = np.atleast_1d(_extend.skeleton(a)), _host.download(indices)
     if axis is None:
-        offsets = _selection.select_flat(skeleton, indices, mode)
-    else:
-        axis = np.lib.array_utils.normalize_axis_index(axis, skeleton.ndim)
-        indices = _selection.in_range(indices, skeleton.shape[axis], mode)
-        offsets = _selection.select(skeleton, (*[slice(None)] * axis, indices))
-    if out is None:
-        return _gather(a, offsets)
-    out.copy_from_host(_read(a, offsets))
-    return out
+        return _gather(a, _elements.select_flat(skeleton, indices, mode))
+    axis = np.lib.array_utils.normalize_axis_index(axis, skeleton.ndim)
+    indices = _elements.in_range(indices, skeleton.shape[axis], mode)
+    return _gather(a, _elements.select(skeleton, (*[slice(None)] * axis, indices)))
 
 
 def put(a: DeviceArray, indices: Any, values: object, mode: str) -> None:
-    __tracebackhide__ = True
-    offsets = _selection.select_flat(_extend.skeleton(a), _host.download(indices), mode)
-    if (host := host_values(values, a.dtype)).size:
-        _scatter(a, offsets, np.resize(host, offsets.shape))
+    selection = _elements.select_flat(_extend.skeleton(a), _host.download(indices), mode)
+    if (host := host_values(values, a.dtype).ravel()).size:
+        _elements.write(a, selection, np.tile(host, -(-math.prod(selection.shape) // host.size)))
 
 
 def apply_at(ufunc: np.ufunc, a: DeviceArray, key: object, *operand: object) -> None:
     """`ufunc.at`."""
-    __tracebackhide__ = True
-    selected = _offsets(a, key)
-    offsets, positions = np.unique(selected, return_inverse=True)
-    # Flat, because NumPy misreads an operand that it has to broadcast to the indices.
-    operands = [
-        _broadcast(np.asarray(x), selected.shape).ravel() if np.ndim(x) else x
-        for x in _host.download(operand)
-    ]
-    with _host.WRITING, np.errstate(all="ignore"):
-        values = _read(a, offsets)
-        ufunc.at(values, positions.ravel(), *operands)
-        _scatter(a, offsets, values)
+    selection, operand = _select(a, _host.download(key)), _host.download(operand)
+    operands: list[Any] = [_broadcast(x, selection.shape) if np.ndim(x) else x for x in operand]
+    with WRITING, np.errstate(all="ignore"):
+        for part, selected in _elements.parts(selection):
+            offsets, positions = np.unique(selected, return_inverse=True)
+            values = _elements.read_at(a, offsets)
+            ufunc.at(values, positions, *(x.flat[part] if np.ndim(x) else x for x in operands))
+            _elements.write_at(a, offsets, values)
 
 
 class Flat(Generic[Array]):
@@ -114,7 +117,7 @@ class Flat(Generic[Array]):
         return self[next(self._remaining)]
 
     def __getitem__(self, key: object) -> Array:
-        return take(self.base, self._indices(key), None, None, "raise")
+        return take(self.base, self._indices(key), None, "raise")
 
     def __setitem__(self, key: object, value: object) -> None:
         put(self.base, self._indices(key), value, "raise")
@@ -123,47 +126,23 @@ class Flat(Generic[Array]):
         """The elements in a new 1-d array."""
         return self[:]
 
-    def _indices(self, key: object) -> np.ndarray:
-        if key is ...:
-            key = slice(None)
-        if isinstance(key, slice):
-            return np.arange(*key.indices(len(self)))
-        index = np.asarray(_host.download(key))
-        if isinstance(key, tuple | bool) or (index.size and index.dtype.kind not in "iub"):
-            raise IndexError("unsupported iterator index; pass an integer, a slice or an array")
-        return np.arange(len(self))[index] if index.dtype.kind == "b" else index.astype(np.int64)
+    def _indices(self, key: object) -> object:
+        if isinstance(key, bool) or not (key is ... or isinstance(key, int | np.integer | slice)):
+            raise IndexError("unsupported iterator index; pass an integer or a slice, as in CuPy")
+        return slice(None) if key is ... else key
 
 
-def _offsets(a: DeviceArray, key: object) -> np.ndarray:
-    __tracebackhide__ = True
-    items = _host.download(key if isinstance(key, tuple) else (key,))
-    _host.require_written(items)
-    return _selection.select(_extend.skeleton(a), items)
+def _select(a: DeviceArray, key: object) -> Selection:
+    _host.require_written(key if isinstance(key, tuple) else (key,))
+    return _elements.select(_extend.skeleton(a), key)
 
 
-def _read(a: DeviceArray, offsets: np.ndarray) -> np.ndarray:
-    __tracebackhide__ = True
-    return _elements.read(a, offsets.ravel()).reshape(offsets.shape)
+def _gather(a: Array, selection: Selection) -> Array:
+    return _placement.upload(type(a), _elements.read(a, selection))
 
 
-def _gather(a: Array, offsets: np.ndarray) -> Array:
-    __tracebackhide__ = True
-    return _placement.upload(type(a), _read(a, offsets))
-
-
-def _scatter(a: DeviceArray, offsets: np.ndarray, values: np.ndarray) -> None:
-    with _host.WRITING:
-        _elements.write(a, offsets.ravel(), values.ravel())
-
-
-def _broadcast(host: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    if not host.ndim:  # np.broadcast_to takes several microseconds
-        return np.ndarray(shape, host.dtype, host, 0, (0,) * len(shape))
+def _broadcast(values: Any, shape: tuple[int, ...]) -> np.ndarray:
+    host = np.asarray(values)
     while host.ndim > len(shape) and len(host) == 1:
         host = host[0, ...]
-    try:
-        return np.broadcast_to(host, shape)
-    except ValueError:
-        raise ValueError(
-            f"could not broadcast input array from shape {host.shape} into shape {shape}"
-        ) from None
+    return np.broadcast_to(host, shape)

@@ -8,12 +8,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
-import cuda.core
 from cuda.bindings import driver as cu
 
 from devarray import DeviceArray, _extend
 from devarray._extend import StreamLike, current_ordinal, stream_handle
-from devarray.cupy.cuda import runtime
+from devarray.cupy.cuda import _runtime as runtime
 
 _PER_THREAD = int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0")) != 0
 _DEFAULT_HANDLE = runtime.streamPerThread if _PER_THREAD else runtime.streamLegacy
@@ -28,23 +27,15 @@ class _Current(threading.local):
 _current = _Current()
 
 
-def current(ordinal: int | None = None) -> "Stream | None":
-    """This thread's stream for a device; None for the legacy default one."""
-    if not (streams := _current.streams):
-        return _default
-    return streams.get(current_ordinal() if ordinal is None else ordinal, _default)
-
-
-def ordering_handle(array: DeviceArray) -> int:
-    """The stream that exports name. CuPy's arrays belong to none, so it is the current one."""
-    streams = _current.streams
-    chosen = streams.get(_extend.ordinal_of(array)) if streams else None
-    return (chosen and chosen.ptr) or _DEFAULT_HANDLE
-
-
 def get_current_stream(device_id: int = -1) -> "Stream":
     """This thread's stream for a device, by default the current one."""
-    return current(None if device_id == -1 else device_id) or Stream.null
+    ordinal = current_ordinal() if device_id == -1 else device_id
+    return _current.streams.get(ordinal, Stream.ptds if _PER_THREAD else Stream.null)
+
+
+def turn(array: DeviceArray, stream: StreamLike | None = None) -> StreamLike:
+    """What a read or write of the array waits for: `stream`, by default the current one."""
+    return _extend.in_turn(array, stream or get_current_stream(_extend.ordinal_of(array)))
 
 
 def handle_of(stream: StreamLike | None) -> int:
@@ -52,8 +43,12 @@ def handle_of(stream: StreamLike | None) -> int:
     return stream_handle(stream) if stream else get_current_stream().ptr or _DEFAULT_HANDLE
 
 
-def _core(stream: StreamLike | None) -> cuda.core.Stream:
-    return cuda.core.Stream.from_handle(handle_of(stream) or runtime.streamLegacy)
+def _is_done(query: Callable, handle: int) -> bool:
+    with _extend.in_context():
+        result = query(handle)
+    if result[0] != cu.CUresult.CUDA_ERROR_NOT_READY:
+        _extend.ok(result)
+    return not result[0]
 
 
 # Host functions by id(). A queued one lives until it has run, a captured one as long as its graph.
@@ -75,16 +70,12 @@ class Stream:
 
     null: ClassVar["Stream"]
     ptds: ClassVar["Stream"]
-    captured: list[object] | None = None  # during a capture, what its graph must keep alive
-    ref: StreamLike | None = None  # for a stream of our own, what arrays take with no look-up
+    _captured: list[object] | None = None  # during our capture, what its graph must keep alive
 
     def __init__(
-        self,
-        null: bool = False,
-        non_blocking: bool = False,
-        ptds: bool = False,
+        self, null: bool = False, non_blocking: bool = False, ptds: bool = False,
         priority: int | None = None,
-    ) -> None:
+    ) -> None:  # fmt: skip
         self.ptr, self.device_id = runtime.streamPerThread if ptds and not null else 0, -1
         self._owner: object = None
         if not (null or ptds):
@@ -94,7 +85,6 @@ class Stream:
                 priority = max(highest, min(priority, lowest))
             self._owner = made = _extend.new_stream(nonblocking=non_blocking, priority=priority)
             self.ptr, self.device_id = stream_handle(made), current_ordinal()
-            self.ref = _extend.stream_for(Stream.from_external(made))  # not self: no cycle
 
     @classmethod
     def from_external(cls, obj: StreamLike) -> "Stream":
@@ -144,8 +134,8 @@ class Stream:
         """Queue `callback(arg)`, which runs on a thread of the driver and must not call CUDA."""
         function = functools.partial(callback, arg)
         _host_functions[id(function)] = function
-        if self.captured is not None:
-            self.captured.append(function)
+        if self._captured is not None:
+            self._captured.append(function)
         elif self.is_capturing():
             raise RuntimeError("a host function needs a capture begun by this Stream object")
         else:
@@ -160,11 +150,11 @@ class Stream:
         # Not cuda.core's GraphBuilder: in 1.2 it cannot end a capture that has failed.
         mode = runtime.streamCaptureModeRelaxed if mode is None else mode
         runtime._call(cu.cuStreamBeginCapture, self.ptr, cu.CUstreamCaptureMode(mode))
-        self.captured = []
+        self._captured = []
 
     def end_capture(self) -> "Graph":
         """The work that was recorded since begin_capture()."""
-        captured, self.captured = self.captured, None
+        captured, self._captured = self._captured, None
         return Graph(int(runtime._call(cu.cuStreamEndCapture, self.ptr)), captured)
 
     def is_capturing(self) -> bool:
@@ -174,23 +164,17 @@ class Stream:
     @property
     def done(self) -> bool:
         """Whether all that was queued has finished."""
-        with _extend.in_context():
-            result = cu.cuStreamQuery(self.ptr)
-        if result[0] != cu.CUresult.CUDA_ERROR_NOT_READY:
-            _extend.ok(result)
-        return not result[0]
+        return _is_done(cu.cuStreamQuery, self.ptr)
 
     @property
     def is_non_blocking(self) -> bool:
         """Whether the stream runs apart from the legacy default stream."""
-        with _extend.in_context():
-            return _core(self).is_nonblocking
+        return runtime._call(cu.cuStreamGetFlags, self.ptr) == runtime.streamNonBlocking
 
     @property
     def priority(self) -> int:
         """Lower numbers run first."""
-        with _extend.in_context():
-            return _core(self).priority
+        return runtime._call(cu.cuStreamGetPriority, self.ptr)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and self.ptr == other.ptr
@@ -210,7 +194,6 @@ class ExternalStream(Stream):
 
 
 Stream.null, Stream.ptds = Stream(null=True), Stream(ptds=True)
-_default = Stream.ptds if _PER_THREAD else None
 
 
 class Graph:
@@ -235,26 +218,23 @@ class Event:
     ) -> None:
         if interprocess and not disable_timing:
             raise ValueError("Timing must be disabled for interprocess events")
-        options = cuda.core.EventOptions(
-            timing_enabled=not disable_timing, blocking_sync=block, ipc_enabled=interprocess
-        )
-        self._event = _extend.new_event(options)
-        self.ptr = int(self._event.handle)
+        flags = 1 * block + 2 * disable_timing + 4 * interprocess  # CUevent_flags
+        self.ptr = int(runtime._call(cu.cuEventCreate, flags))
+        weakref.finalize(self, cu.cuEventDestroy, self.ptr).atexit = False
 
     def record(self, stream: StreamLike | None = None) -> None:
         """Mark the end of what is queued on `stream`, by default the current one."""
-        with _extend.in_context():
-            _core(stream).record(self._event)
+        runtime._call(cu.cuEventRecord, self.ptr, handle_of(stream))
 
     def synchronize(self) -> None:
         """Wait for the marked work."""
         _extend.release_holds()
-        self._event.sync()
+        runtime._call(cu.cuEventSynchronize, self.ptr)
 
     @property
     def done(self) -> bool:
         """Whether the marked work has finished."""
-        return self._event.is_done
+        return _is_done(cu.cuEventQuery, self.ptr)
 
 
 def get_elapsed_time(start_event: Event, end_event: Event) -> float:

@@ -1,13 +1,18 @@
 """CuPy's assertions: NumPy's lenient rules, except that poison passes for nothing."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from devarray import DeviceArray, _extend
+from devarray import _extend
 from devarray.cupy import _host
+from devarray.cupy._ndarray import array, ndarray
+from devarray.cupy._placement import on_device
+
+__tracebackhide__ = True
 
 
 def _lenient(assertion: Callable, tolerances: Callable | None = None) -> Callable:
@@ -15,7 +20,6 @@ def _lenient(assertion: Callable, tolerances: Callable | None = None) -> Callabl
 
     @functools.wraps(assertion, ("__name__", "__qualname__", "__doc__"), ())
     def compare(*args: Any, strides_check: bool = False, **kwargs: Any) -> object:
-        __tracebackhide__ = True
         if len(args) < 2:
             args += tuple(kwargs.pop(n) for n in ("actual", "desired", *"xyab") if n in kwargs)
         actual, desired, *rest = args
@@ -44,10 +48,9 @@ def _lenient(assertion: Callable, tolerances: Callable | None = None) -> Callabl
 
 def _fetch(value: object) -> tuple[object, bool]:
     """`value` on the host, and whether its memory came from `empty`."""
-    __tracebackhide__ = True
-    if isinstance(value, DeviceArray):
-        return value.to_numpy(), _extend.came_from_empty(value)
-    return _host.download(value), False
+    if (a := on_device(ndarray, value)) is None:
+        return _host.download(value), False
+    return a.get(order="K"), _extend.came_from_empty(a)
 
 
 def _tolerances(rtol: Any = 1e-7, atol: Any = 0, *rest: Any, **others: Any) -> tuple[float, float]:
@@ -69,8 +72,35 @@ def assert_array_list_equal(
     xlist: Sequence[object], ylist: Sequence[object], err_msg: str = "", verbose: bool = True
 ) -> None:
     """`assert_array_equal` for each pair of arrays."""
-    __tracebackhide__ = True
     if len(xlist) != len(ylist):
         raise AssertionError(f"List size is different: {len(xlist)} and {len(ylist)}")
     for x, y in zip(xlist, ylist, strict=True):
         assert_array_equal(x, y, err_msg, verbose)
+
+
+def shaped_arange(shape: Any, xp: Any = None, dtype: Any = np.float32, order: str = "C") -> Any:
+    """1, 2, 3 and so on. Bools are true where that is even; imaginary parts equal the real ones."""
+    return _shaped(np.arange(1, math.prod(shape) + 1).reshape(shape), xp, dtype, order)
+
+
+def shaped_reverse_arange(shape: Any, xp: Any = None, dtype: Any = np.float32) -> Any:
+    """`shaped_arange`, counting down."""
+    return _shaped(np.arange(math.prod(shape), 0, -1).reshape(shape), xp, dtype, "C")
+
+
+def _shaped(counts: np.ndarray, xp: Any, dtype: Any, order: str) -> Any:
+    kind = np.dtype(dtype).kind
+    values = counts % 2 == 0 if kind == "b" else counts * (1 + 1j) if kind == "c" else counts
+    return (xp.array if xp else array)(values, dtype, order=order)
+
+
+def shaped_random(
+    shape: Any, xp: Any = None, dtype: Any = np.float32, scale: float = 10, seed: int = 0,
+    order: str = "C",
+) -> Any:  # fmt: skip
+    """Values from 0 up to `scale`. NumPy draws them in CuPy too, so they are the same there."""
+    state, kind = np.random.RandomState(seed), np.dtype(dtype).kind
+    values = state.randint(2, size=shape) if kind == "b" else state.rand(*shape) * scale
+    if kind == "c":
+        values = values + 1j * scale * state.rand(*shape)
+    return (xp.array if xp else array)(values, dtype, order=order)
