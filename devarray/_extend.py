@@ -157,9 +157,7 @@ def scatter(a: DeviceArray, ranges: list[Range], data: memoryview, stream: Strea
 
 def unmap_dropped(a: DeviceArray) -> None:
     """After a read, wait for the device if strict checks have dropped arrays to unmap."""
-    quarantine = a._heap._quarantine
-    if not all(block.placement.borrowed for block in list(quarantine.prompt)):
-        a._heap._tidy(a._stream, quarantine.limit, prompt=True)
+    a._heap.unmap_dropped(a._stream)
 
 
 # The current device

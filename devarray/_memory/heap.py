@@ -383,6 +383,11 @@ class Heap:
         waits.for_stream(self.gpu, wait_for)
         self._tidy(stream, self._quarantine.limit, device_is_idle=wait_for == WHOLE_DEVICE)
 
+    def unmap_dropped(self, stream: StreamRef) -> None:
+        """Wait for the device if strict checks have dropped arrays to unmap."""
+        if due := [b for b in list(self._quarantine.due_at_wait) if not b.placement.borrowed]:
+            self._sweep(stream, due)
+
     def drain(self) -> bool:
         """Wait for every device and release the whole quarantine. False during a graph capture."""
         try:
