@@ -14,6 +14,11 @@ pytest_plugins = ["pytester"]
 collect_ignore = ["examples/test_overrun.py", "examples/test_row_stride.py"]
 
 _ABSENT = 3
+# What `./dev windows` runs: libraries, timers, pages, processes, paths and the sizes of C's types.
+_BY_SYSTEM = """
+    array assertions checked checks dlpack docs hardware_report hold kernel main plugin_cupy
+    plugin_faults simulator simulator_memory strict system transfers
+"""
 
 
 def pytest_configure(config):
@@ -46,6 +51,8 @@ def pytest_collect_file(file_path):
 def pytest_itemcollected(item):
     if item.path.name in ("test_cuda_compute.py", "test_numba.py", "test_torch.py"):
         item.add_marker(pytest.mark.needs_gpu(kernels=True))
+    if item.path.stem.removeprefix("test_") in _BY_SYSTEM.split():
+        item.add_marker("by_system")
 
 
 def pytest_collection_modifyitems(items):

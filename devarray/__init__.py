@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from devarray._memory.heaps import check
     from devarray._memory.resource import CheckedMemoryResource
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"
 __all__ = [
     "CheckedMemoryResource",
     "DeviceArray",
