@@ -8,8 +8,6 @@ import pytest
 
 import devarray.simulator
 
-pytest_plugins = ["pytester"]
-
 # These fail on purpose. tests/test_docs.py runs them.
 collect_ignore = ["examples/test_overrun.py", "examples/test_row_stride.py"]
 

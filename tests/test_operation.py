@@ -74,9 +74,17 @@ def waits_unless_capturing(x, y, stream):
         stream.sync()
 
 
+def order(first, then):
+    """`then.wait(first)`, which in cuda-core 1.2.0 works only on the current device."""
+    ok(cu.cuCtxPushCurrent(ok(cu.cuStreamGetCtx(first.handle))))
+    event = first.record()
+    ok(cu.cuCtxPopCurrent())
+    then.wait(event)
+
+
 def never_joins(x, y, stream):
     side = _runner.new_stream(stream.device, True, None)
-    side.wait(stream)
+    order(stream, side)
     twice(x, y, side)
 
 
@@ -130,9 +138,9 @@ def test_only_one_variation_catches_each_fault(operation, options, expected):
 
 def computes_on_the_current_device(x, y, stream):
     side = Device().create_stream()
-    side.wait(stream)
+    order(stream, side)
     twice(x, y, side)
-    stream.wait(side)
+    order(side, stream)
 
 
 @pytest.mark.parametrize(
