@@ -3,9 +3,11 @@
 Importing this loads neither NumPy nor CUDA, and nor does any function that needs no device.
 """
 
+import contextlib
 import gc
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from devarray import _faults, _settings
@@ -26,6 +28,10 @@ if TYPE_CHECKING:
 
 LAYOUTS = ("c-order", "f-order", "gaps", "reversed", "element-aligned", "padded-rows", "far-apart")
 
+# The level outside all `checks_at` blocks, under None, and then that of each open block.
+_levels: dict[object, str] = {}
+_levels_lock = threading.RLock()
+
 
 def checks() -> str:
     """The check level that new arrays get."""
@@ -34,6 +40,27 @@ def checks() -> str:
 
 def set_checks(level: str) -> None:
     _settings.policy = _settings.policy._replace(checks=level)
+
+
+@contextlib.contextmanager
+def checks_at(level: str | None) -> Iterator[None]:
+    """Use a level for a while. Threads and coroutines may end such blocks in any order."""
+    if level is None or checks() == _settings.OFF:  # compute-sanitizer needs them to stay off
+        yield
+        return
+    block = object()
+    with _levels_lock:
+        _levels.setdefault(None, checks())
+        _levels[block] = level
+        set_checks(level)
+    try:
+        yield
+    finally:
+        with _levels_lock:
+            del _levels[block]
+            set_checks([*_levels.values()][-1])
+            if len(_levels) == 1:
+                _levels.clear()
 
 
 def attribute_to(test: str | None) -> str | None:
@@ -115,7 +142,8 @@ def describe_exports() -> str:
 
 def explain_refusal(error: BaseException) -> str | None:
     """What a failure may mean if checks are strict, and the arrays that it may concern."""
-    if checks().startswith(_settings.STRICT) and _faults.may_be_refusal(error):
+    has_exports = any(heap.exports for heap in _heaps())
+    if has_exports and checks().startswith(_settings.STRICT) and _faults.may_be_refusal(error):
         return f"{_faults.REFUSED_UNDER_STRICT}\n{describe_exports()}"
     return None
 

@@ -81,6 +81,32 @@ def test_it_chooses_the_level_for_its_block_function_or_class():
         checked(checks="lax")
 
 
+def test_a_subclass_chooses_its_own_level():
+    @checked(checks="strict")
+    class Base(unittest.TestCase):
+        def runTest(self):
+            seen.append(is_strict())
+
+    seen = []
+    for level in ("on", None):
+        checked(checks=level)(type("Case", (Base,), {}))().run()
+    assert seen == [False, True]
+
+
+def test_blocks_may_end_in_any_order():
+    @checked(checks="strict")
+    async def work(turns):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        return is_strict()
+
+    async def both():
+        return await asyncio.gather(work(1), work(3))
+
+    assert asyncio.run(both()) == [True, True]
+    assert not is_strict()
+
+
 def test_a_finding_from_a_process_pool_is_no_exception_again(cuda_device):
     with ThreadPool(1, cuda_device.set_current) as pool, pytest.raises(MemoryCheckError) as caught:
         pool.apply(as_block, [38])

@@ -1,9 +1,10 @@
 """The manual's examples run, its reports are real, and its links lead somewhere."""
 
 import re
+import sys
+import types
 
 import kernel_support
-import numpy as np
 import pytest
 from support import HERE, run_child
 
@@ -26,13 +27,14 @@ def define(source, **names):
     return namespace
 
 
-def test_the_card_runs(cuda_stream):
+def test_the_card_runs(cuda_stream, monkeypatch):
     def twice(x, y, stream):
         y.copy_from_host(2 * x.to_numpy())
         calls.append(stream)
 
     calls = []
-    define(blocks("README.md")[0], host=np.arange(5), twice=twice)["test_twice"](cuda_stream)
+    monkeypatch.setitem(sys.modules, "mylib", types.SimpleNamespace(twice=twice))
+    define(blocks("README.md")[0])["test_twice"](cuda_stream)
     assert calls == [cuda_stream]
 
 

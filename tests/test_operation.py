@@ -11,7 +11,7 @@ from check_support import checks, used_memory
 from cuda.bindings import driver as cu
 from cuda.core import Device
 from kernel_support import kernels
-from support import Wrapped, memcpy, memset, ok, peek, run_python
+from support import Interface, Wrapped, memcpy, memset, ok, peek, run_python
 
 import devarray
 from devarray import DeviceArray, MemoryCheckError, _runner, simulator
@@ -130,7 +130,7 @@ def test_only_one_variation_catches_each_fault(operation, options, expected):
     assert not others, text
     assert re.search(expected, text), text
     assert text.startswith("1 variation failed\n")
-    assert text.endswith(f'pass skip=["{name}"].')
+    assert text.endswith("pass sizes=." if name == "sizes" else f'pass skip=["{name}"].')
     assert "passed: " in text
     if operation is not waits_unless_capturing:
         assert check(operation, **options, skip=name).skipped == [name]
@@ -281,6 +281,69 @@ def test_an_operation_may_return_arrays_of_any_library():
     for wrap, count in ((lambda y: None, 0), (lambda y: (y, y), 2)):
         text = report(returning("strided", wrap), returns=True)
         assert f"returned {count} arrays, and the reference 1" in text
+
+
+def test_a_result_from_a_pool_cannot_pass_on_the_last_calls_answer():
+    memory = int(ok(cu.cuMemAlloc(1024)))
+
+    def pooled(x, stream):
+        interface = {"version": 3, "shape": x.shape, "typestr": "<f4", "data": (memory, False)}
+        if x.flags.c_contiguous:
+            y = DeviceArray.from_cuda_array_interface(Interface(interface), stream=stream)
+            twice(x, y, stream)
+        return Interface(interface)
+
+    text = report(pooled, returns=True, sizes=[32], skip=["other-device", "hold", "capture"])
+    assert failed(text) == ["f-order", "gaps", "reversed", "padded-rows", "far-apart"]
+    ok(cu.cuMemFree(memory))
+
+
+def test_a_result_may_be_another_librarys_view_of_an_input():
+    def view(x, stream):
+        return Wrapped(x[::-1])
+
+    options = {"returns": True, "sizes": FEW, "skip": "capture"}
+    assert "gaps" in check_operation(view, lambda x: x[::-1], matrix, **options).passed
+
+
+def test_a_result_must_have_the_references_dtype():
+    with pytest.raises(AssertionError, match="result 1: it is float32 but .* gave float64"):
+        check_operation(lambda x, stream: x, np.float64, matrix, returns=True)
+
+
+def test_outputs_are_row_major_unless_an_input_is_not():
+    def transpose(x, y, stream):
+        assert y.flags.c_contiguous
+        twice(x.T, y, stream)
+
+    assert check_operation(transpose, lambda x: 2 * x.T, matrix, **NO_LAYOUTS).passed
+    text = report(lambda x, y, stream: None, lambda n: matrix(n, "F"))
+    assert text.endswith("argument 2 as float32[32, 4] in F order.")
+
+
+def test_streams_are_checked_on_a_size_past_one_block():
+    def strays_when_large(x, y, stream):
+        twice(x, y, stream if len(x) < 256 else _runner.new_stream(stream.device, True, None))
+
+    text = report(strays_when_large, sizes=(32, 33, 257, 4099, 4101), skip=LAYOUTS)
+    assert re.findall(r"^(\w+), from size (\d+)", text, re.M) == [
+        ("hold", "4099"),
+        ("capture", "4099"),
+    ]
+
+
+def test_rounding_is_not_taken_for_a_wrong_tail():
+    def reference(x):
+        return 2 * x + np.float32(4e-6) * (len(x) == 33)
+
+    with pytest.raises(AssertionError, match="sizes, from size 33: .* rounding: if so, pass rtol="):
+        check_operation(twice, reference, matrix, rtol=0, atol=1e-6, **NO_LAYOUTS)
+
+
+def test_an_exception_gets_its_line_and_no_kernels_diagnosis():
+    text = report(contiguous_only)
+    assert "gaps, from size 32: raises when argument 1 or 2 has a gap after each element\n" in text
+    assert f"raised at {__file__}:{contiguous_only.__code__.co_firstlineno + 2}\n" in text
 
 
 def test_tolerances_and_comparisons():

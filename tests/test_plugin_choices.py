@@ -82,6 +82,9 @@ def test_a_finding_fails_the_test_unless_it_is_asked_for_by_name(run_pytest):
             with pytest.raises(AssertionError):
                 testing.assert_array_equal(overrun(), 1)
         def test_swallowed_on_a_thread(): ThreadPoolExecutor().submit(library).result()
+        def test_swallowed_in_a_pool():
+            with ThreadPool(1) as pool:
+                pool.apply(library)
         def test_swallowed_after_a_pool():
             with ThreadPool(1) as pool, pytest.raises(KeyError):
                 pool.apply(lambda: overrun().to_numpy())
@@ -106,7 +109,7 @@ def test_a_finding_fails_the_test_unless_it_is_asked_for_by_name(run_pytest):
     """
     result = run_pytest(OVERRUN + source, "-rfE")
     names = ["swallowed_by_a_library", "taken_for_an_assertion", "swallowed_on_a_thread"]
-    names += ["swallowed_after_a_pool", "unittest", "hypothesis"]
+    names += ["swallowed_in_a_pool", "swallowed_after_a_pool", "unittest", "hypothesis"]
     assert outcomes(result) == {f"test_{name}": ["FAILED"] for name in names}
     assert all(FINDING in text for text in reports(result).values())
     assert "count=38" in reports(result)["test_hypothesis"]

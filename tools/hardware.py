@@ -94,7 +94,7 @@ def stop(process, firmly, stopped):
     """Interrupt a step, or else kill it with all its children."""
     stopped.set()
     if sys.platform == "win32":
-        subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+        process.kill()  # a virtual environment's launcher takes its children with it
     elif firmly:
         os.killpg(process.pid, signal.SIGKILL)
     else:

@@ -77,11 +77,6 @@ class _Levels:
 
 @contextlib.contextmanager
 def _level(level: str) -> Iterator[None]:
-    before = _runner.checks()
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, _runner.checks_at(level):
         patch.setenv("DEVARRAY_CHECKS", level)  # for the processes that the test starts
-        _runner.set_checks(level)
-        try:
-            yield
-        finally:
-            _runner.set_checks(before)
+        yield

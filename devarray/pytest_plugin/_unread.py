@@ -64,6 +64,8 @@ class Unread:
             if catcher in _THREAD_RUNNERS:
                 where = f"on the thread {thread}, where nothing caught it or read the result"
                 self.lose(error, where)
+            elif isinstance(error, Exception) and "multiprocessing" not in dict(_packages(error)):
+                self.lose(error, "in a pool's worker, where `except Exception` can hide it")
             elif not last:
                 continue
             elif catcher in _TEST_RUNNERS:

@@ -1,5 +1,6 @@
 """Check memory on the way out of a block or a function, under any test runner."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -26,31 +27,25 @@ class checked:
 
     def __init__(self, checks: str | None = None) -> None:
         self._checks = None if checks is None else _runner.parse_checks(checks, "checks")
-        self._outer: list[str] = []
+        self._open: list[contextlib.AbstractContextManager] = []
 
     def __enter__(self) -> None:
-        self._outer.append(outer := _runner.checks())
-        if self._checks and outer != "off":  # compute-sanitizer needs them to stay off
-            _runner.set_checks(self._checks)
+        self._open.append(level := _runner.checks_at(self._checks))
+        level.__enter__()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         __tracebackhide__ = True
         if error and (hint := _runner.explain_refusal(error)):
             error.add_note(hint)
-        self._restore()
+        self._open.pop().__exit__(None, None, None)
         if not isinstance(error, KeyboardInterrupt):
             devarray.check()
-
-    def _restore(self) -> None:
-        outer = self._outer.pop()
-        if self._checks:
-            _runner.set_checks(outer)
 
     def __call__(self, target: Decorated) -> Decorated:
         import unittest
 
         if isinstance(target, type) and issubclass(target, unittest.TestCase):
-            _check_each_test(target, self)
+            _check_each_test(target, self._checks)
             return target
         if (
             isinstance(target, type)
@@ -77,17 +72,16 @@ class checked:
         return cast(Decorated, functools.wraps(target)(wrapper))
 
 
-def _check_each_test(case: "type[unittest.TestCase]", checking: checked) -> None:
+def _check_each_test(case: "type[unittest.TestCase]", checks: str | None) -> None:
     run = case.run
+    if checks:  # on the class, so that a subclass can choose another
+        case._devarray_checks = checks  # type: ignore[attr-defined]
 
     # Not setUp(), which a subclass may replace. The first clean-up runs last, after tearDown().
     @functools.wraps(run)
     def run_checked(self: "unittest.TestCase", result: Any = None) -> Any:
-        checking.__enter__()
-        try:
+        with _runner.checks_at(getattr(self, "_devarray_checks", None)):
             self.addCleanup(devarray.check)
             return run(self, result)
-        finally:
-            checking._restore()
 
     case.run = run_checked  # type: ignore[method-assign]

@@ -32,10 +32,11 @@ VARIATIONS = (
     "sizes", *LAYOUTS, "hold", "capture", "other-device", "in-place", "strict", "strict-start"
 )  # fmt: skip
 _MOST_BYTES = 16 << 20  # of all the arrays of one call, at the default sizes
-_USUAL_SIZE = 32
+_USUAL_SIZE, _LARGE_SIZE = 32, 4099
 _MOST_LINES = 4
 # These find their bugs by faults, after which nothing else can run.
 _LAST = "element-aligned", "other-device", "strict", "strict-start"
+_ROUNDING = "the errors are small enough to be rounding: if so, pass rtol= and atol="
 
 # How a variation differs from the plain call, and the bug that it is made to catch.
 _CAUSES = {
@@ -146,8 +147,8 @@ def _parse_sizes(sizes: Any) -> tuple[int, ...]:
 
 def _parse_skip(skip: Any) -> list[str]:
     rule = f"names from {', '.join(VARIATIONS)}"
-    names = _listed(skip, "skip", lambda name: str(name).lower() in VARIATIONS, rule)
-    return [name for name in VARIATIONS if name in map(str.lower, names)]
+    names = _listed(skip, "skip", VARIATIONS.__contains__, rule)
+    return [name for name in VARIATIONS if name in names]
 
 
 def _parse_refuses(refuses: Any) -> tuple[type[Exception], ...]:
@@ -196,6 +197,8 @@ def _sample(reference: Callable[..., Any], inputs: Callable[[int], Any], size: i
         return f"the reference raised {type(error).__name__}: {error}"
     answers = answer if isinstance(answer, tuple) else [answer]
     expected = tuple(_own_copy(np.asarray(each), "reference") for each in answers)
+    if not any(order_of(value) == "F" for value in given if isinstance(value, np.ndarray)):
+        expected = tuple(each.copy("C") for each in expected)  # NumPy's order may be an accident
     if not expected or any(array.dtype.hasobject for array in expected):
         raise TypeError(f"reference gave {answer!r}; return an array or a tuple of arrays")
     return Sample(size, given, expected)
@@ -236,14 +239,19 @@ class _Run:
     in_place: bool
     result: Result = field(default_factory=Result)
     failures: dict[str, str] = field(default_factory=dict)
-    samples: dict[bool, Sample] = field(default_factory=dict)  # that passed: the odd and the even
+    # Samples that passed. Vector paths and tails fail differently, so one is odd and one is not.
+    samples: dict[bool, Sample] = field(default_factory=dict)
+    large: Sample | None = None  # scans, sorts and reductions take another path past one block
 
     def run(self) -> str:
         """The report, or "" if all is well."""
         plain = self._plainest_sample()
         self.result.skipped, gpu = self.skip, gpu_for(None)
         check()  # so that earlier damage is not laid at this operation's door
-        todo = sorted(VARIATIONS, key=_LAST.__contains__)
+        todo = sorted(
+            (name for name in VARIATIONS if name not in self.skip), key=_LAST.__contains__
+        )
+        self.samples[bool(plain.size % _USUAL_SIZE)] = plain
         with gpu.callers_scope():
             with _new_stream(gpu.ordinal) as stream:
                 outcome = self.operation.attempt(plain, stream)
@@ -253,10 +261,10 @@ class _Run:
         if not _runner.fatal_error():
             check()  # which also releases the arrays of the last call
         if outcome.problems:
-            return f"the plainest call fails, at size {plain.size}:\n{_shown(outcome, None)}"
-        return (
-            self._report([name for name in todo if name not in self.skip]) if self.failures else ""
-        )
+            lines = [f"the plainest call fails, at size {plain.size}:", _shown(outcome, None)]
+            lines += [_ROUNDING.capitalize()] * outcome.is_rounding
+            return "\n".join([*lines, self.operation.describe_arrays(plain)])
+        return self._report(todo) if self.failures else ""
 
     def _plainest_sample(self) -> Sample:
         reasons = []
@@ -274,8 +282,6 @@ class _Run:
         return sample
 
     def _vary(self, name: str, plain: Sample, ordinal: int) -> None:
-        if name in self.skip and name != "sizes":
-            return
         if reason := self._obstacle(name):
             self.result.not_applicable[name] = reason
             return
@@ -300,8 +306,7 @@ class _Run:
         """This is also the warm-up, and it chooses the samples for the other variations."""
         history: dict[int, list[int]] = {}
         failed: dict[int, Outcome] = {}
-        self.samples[bool(plain.size % _USUAL_SIZE)] = plain
-        for size in self.sizes if "sizes" not in self.skip else _near(self.sizes):
+        for size in self.sizes:
             if self.sizes == SIZES and _expected_bytes(history, size) > _MOST_BYTES:
                 reason = f"the arrays would pass {_MOST_BYTES >> 20} MiB"
                 self.result.not_applicable[f"sizes from {size}"] = reason
@@ -319,21 +324,23 @@ class _Run:
                 failed[size] = outcome
                 if outcome.ruined:
                     break
-        if failed and ("sizes" not in self.skip or outcome.ruined):
-            size, cause = min(failed), _cause_of_sizes(list(failed), self.result.sizes)
+        if failed:
+            size, cause = min(failed), _cause_of_sizes(failed, self.result.sizes)
             self._fail("sizes", size, cause, failed[size], may_refuse=not size, last=outcome)
-        elif "sizes" not in self.skip:
+        else:
             self.result.passed.append("sizes")
 
     def _keep(self, sample: Sample) -> None:
-        """Vector paths and tails fail differently, so keep a multiple of 32 and an odd size."""
+        if sample.size % 2 and sample.size <= _LARGE_SIZE:
+            self.large = sample
         if sample.size and (sample.size % 2 or not sample.size % _USUAL_SIZE):
             kept = self.samples.get(is_odd := bool(sample.size % 2))
             if not kept or kept.size < _USUAL_SIZE <= sample.size or kept.size < sample.size < 32:
                 self.samples[is_odd] = sample
 
-    def _in_order(self) -> list[Sample]:
-        return sorted(self.samples.values(), key=lambda sample: sample.size)
+    def _in_order(self, *more: Sample | None) -> list[Sample]:
+        by_size = {sample.size: sample for sample in (*self.samples.values(), *more) if sample}
+        return [by_size[size] for size in sorted(by_size)]
 
     def _try_layout(self, name: str, stream: Stream) -> None:
         """Each array by itself, and then all of them."""
@@ -372,21 +379,21 @@ class _Run:
         alone = sorted(arranged[0] for arranged in failed if len(arranged) == 1)
         who = f"argument {' or '.join(map(str, alone))}" if alone else "every array"
         size, outcome = next(iter(failed.values()))
-        cause = "fails only when {} {}: {}".format(who, *_CAUSES[name])
+        how, bug = _CAUSES[name]
+        cause = (
+            f"raises when {who} {how}" if outcome.raised else f"fails only when {who} {how}: {bug}"
+        )
         self._fail(name, size, cause, outcome, may_refuse=True, last=last)
 
     def _try_setting(self, name: str, stream: Stream) -> None:
-        level, fallbacks = _runner.checks(), _runner.strict_fallbacks()
-        for sample in self._in_order():
+        fallbacks = _runner.strict_fallbacks()
+        for sample in self._in_order(self.large):
             outcome = Outcome()
             if name in ("hold", "capture"):  # a library may set up each stream at its first use
                 outcome = self.operation.attempt(sample, stream)
-            try:
-                _runner.set_checks(name if "strict" in name else level)
-                if not outcome.problems and (name != "in-place" or _can_share(sample)):
+            if not outcome.problems and (name != "in-place" or _can_share(sample)):
+                with _runner.checks_at(name if "strict" in name else None):
                     outcome = self.operation.attempt(sample, stream, name, (), outcome.seconds)
-            finally:
-                _runner.set_checks(level)
             may_refuse = name == "other-device"
             if outcome.problems and may_refuse and self._is_refusal(name, outcome):
                 return
@@ -409,6 +416,7 @@ class _Run:
         self, name: str, size: int, cause: str, outcome: Outcome, may_refuse: bool, last: Outcome
     ) -> None:
         """`outcome` is that of the smallest size, and `last` that of the latest call."""
+        cause = _ROUNDING if outcome.is_rounding else cause
         lines = [f"{name}, from size {size}: {cause}", _shown(outcome)]
         if may_refuse and outcome.raised and issubclass(outcome.raised, Exception):
             lines.append(f"  If it is right to refuse, pass refuses={outcome.raised.__name__}.")
@@ -420,10 +428,13 @@ class _Run:
 
     def _report(self, not_run: list[str]) -> str:
         count, first = len(self.failures), next(iter(self.failures))
+        remedy = "a size that does not apply, pass sizes="
+        if first != "sizes":
+            remedy = f'a variation that does not apply, pass skip=["{first}"]'
         ending = [
             str(self.result),
             f"not run, as the context is ruined: {', '.join(not_run)}" if not_run else "",
-            f'To leave out a variation that does not apply, pass skip=["{first}"].',
+            f"To leave out {remedy}.",
         ]
         title = f"{count} variation{'s' * (count > 1)} failed"
         return "\n\n".join([title, *self.failures.values(), "\n".join(filter(None, ending))])
@@ -437,11 +448,6 @@ def _new_stream(ordinal: int) -> Iterator[Stream]:
     finally:
         with warnings.catch_warnings(action="ignore"):  # cuda.core warns in a ruined context
             stream.close()
-
-
-def _near(sizes: tuple[int, ...]) -> list[int]:
-    """The three sizes that are nearest to the usual one."""
-    return sorted(sorted(filter(None, sizes), key=lambda size: abs(size - _USUAL_SIZE))[:3])
 
 
 def _can_share(sample: Sample) -> bool:
@@ -462,10 +468,12 @@ def _changes(name: str, host: np.ndarray) -> bool:
     return bool(host.size) and (differs or name in ("c-order", "element-aligned"))
 
 
-def _cause_of_sizes(failed: list[int], passed: list[int]) -> str:
-    if failed == [0]:
+def _cause_of_sizes(failed: dict[int, Outcome], passed: list[int]) -> str:
+    if list(failed) == [0]:
         return "fails only when the size is 0: empty arrays need a path that launches nothing"
     sizes = f"fails at {', '.join(map(str, failed))}"
+    if failed[min(failed)].raised:
+        return sizes
     if passed and min(filter(None, failed)) > max(passed):
         return f"{sizes}: it may cover only one block or tile, or a grid or a counter is too small"
     if all(size % _USUAL_SIZE for size in failed if size):

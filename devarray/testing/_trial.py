@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,19 +11,21 @@ import numpy as np
 from cuda.bindings import driver as cu
 from cuda.core import Stream
 
-from devarray import _faults, _runner
-from devarray._array import DeviceArray, allocate
+from devarray import _faults, _patterns, _runner
+from devarray._array import DeviceArray, allocate, as_device_array
 from devarray._cuda.devices import current_context
 from devarray._cuda.streams import stream_for
 from devarray._errors import CudaError, MemoryCheckError
 from devarray._layout import order_of
 from devarray._memory import findings, heap, waits
+from devarray._memory.block import is_go_between
 from devarray._memory.holds import Hold
 from devarray.testing._assertions import to_host
 from devarray.testing._capture import capture
 from devarray.testing._layouts import plan_of
 
 _SHORTEST_HOLD = 1.0  # seconds
+_ROUNDING_STEPS = 50  # of the largest expected value
 
 
 @dataclass
@@ -40,6 +43,7 @@ class Outcome:
 
     problems: list[str] = field(default_factory=list)  # none if the call passed
     raised: type[BaseException] | None = None  # by the operation, if that is the only problem
+    is_rounding: bool = False  # the only problems are tiny errors in floats
     ruined: bool = False
     seconds: float = 0
 
@@ -56,6 +60,13 @@ class Operation:
         """The arguments that become device arrays, by position from 1."""
         arguments = sample.inputs if self.returns else (*sample.inputs, *sample.expected)
         return {n: value for n, value in enumerate(arguments, 1) if isinstance(value, np.ndarray)}
+
+    def describe_arrays(self, sample: Sample) -> str:
+        arrays = [
+            f"argument {n} as {a.dtype}{list(a.shape)}" + " in F order" * (order_of(a) == "F")
+            for n, a in self.arrays_of(sample).items()
+        ]
+        return f"It was given {', '.join(arrays) or 'no arrays'}."
 
     def attempt(
         self,
@@ -83,7 +94,9 @@ class Operation:
                 outcome.problems, outcome.raised = outcome.problems + damage, None
             if results is not None:
                 results = results if self.returns else tuple(arguments[len(sample.inputs) :])
-                outcome.problems += self._mismatches(results, sample)
+                self._judge(results, sample, outcome)
+                for result in results if self.returns else ():
+                    _poison(result, arguments)
         except CudaError as error:
             fatal = _runner.fatal_error()
             outcome.problems = [_faults.describe_fatal(fatal) if fatal else str(error)]
@@ -122,29 +135,62 @@ class Operation:
             with capture(stream) if variation == "capture" else contextlib.nullcontext():
                 result = self.function(*arguments, stream)
         except (Exception, MemoryCheckError) as error:
-            outcome.problems.append(f"{type(error).__name__}: {error}")
+            outcome.problems.append(f"{type(error).__name__}: {error}{_raised_at(error)}")
             outcome.raised = type(error)
             return None
         outcome.seconds = time.monotonic() - start
         return tuple(result) if isinstance(result, tuple | list) else (result,)
 
-    def _mismatches(self, results: tuple[Any, ...], sample: Sample) -> list[str]:
-        if len(results) != len(sample.expected) or any(result is None for result in results):
-            count = sum(result is not None for result in results)
-            return [
-                f"the operation returned {count} arrays, and the reference {len(sample.expected)}"
-            ]
-        problems = []
+    def _judge(self, results: tuple[Any, ...], sample: Sample, outcome: Outcome) -> None:
+        problems, is_tiny = outcome.problems, not outcome.problems
+        count, wanted = sum(result is not None for result in results), len(sample.expected)
+        if not len(results) == count == wanted:
+            problems.append(f"the operation returned {count} arrays, and the reference {wanted}")
+            return
         for number, (result, expected) in enumerate(zip(results, sample.expected, strict=True), 1):
             name = f"result {number}" if self.returns else f"argument {len(sample.inputs) + number}"
             actual = np.asarray(to_host(result, None)[0])
-            try:
-                verdict = self.compare(actual, expected.copy())
-                if verdict is not None and not np.all(verdict):
-                    problems.append(f"{name}: compare returned False")
-            except AssertionError as error:
-                problems.append(f"{name}: {str(error).strip() or 'compare raised AssertionError'}")
-        return problems
+            if problem := self._mismatch(actual, expected):
+                problems.append(f"{name}: {problem}")
+                is_tiny = is_tiny and _differ_by_rounding(actual, expected)
+        outcome.is_rounding = is_tiny and bool(problems)
+
+    def _mismatch(self, actual: np.ndarray, expected: np.ndarray) -> str | None:
+        if not np.can_cast(actual.dtype, expected.dtype, "equiv"):
+            return f"it is {actual.dtype} but the reference gave {expected.dtype}"
+        try:
+            verdict = self.compare(actual, expected.copy())
+        except AssertionError as error:
+            return str(error).strip() or "compare raised AssertionError"
+        return None if verdict is None or np.all(verdict) else "compare returned False"
+
+
+def _differ_by_rounding(actual: np.ndarray, expected: np.ndarray) -> bool:
+    is_alike = (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if not (is_alike and actual.size and actual.dtype.kind in "fc"):
+        return False
+    with np.errstate(all="ignore"):
+        bound = _ROUNDING_STEPS * np.finfo(actual.dtype).eps * np.abs(expected).max()
+        return bool(np.abs(actual - expected).max() < bound)
+
+
+def _raised_at(error: BaseException) -> str:
+    places = [
+        f"\nraised at {frame.f_code.co_filename}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not is_go_between(module := frame.f_globals.get("__name__")) and module != "contextlib"
+    ]
+    return places[-1] if places else ""
+
+
+def _poison(result: Any, arguments: list[Any]) -> None:
+    """A library's pool may give this memory to the next call, which must not find the answer."""
+    array = as_device_array(result)
+    if array is None or array.readonly or not array._open().placement.borrowed:
+        return
+    blocks = [each._open() for each in arguments if isinstance(each, DeviceArray)]
+    if not any(b.layout.low <= array._address - b.address < b.layout.high for b in blocks):
+        array.fill(np.frombuffer(_patterns.poison(array.dtype), array.dtype)[0])
 
 
 def is_transposed(host: np.ndarray, layout: str | None) -> bool:
