@@ -29,6 +29,16 @@ def test_it_is_a_device_array_and_shares_memory_with_one():
     testing.assert_array_equal(strict, [1, 1])
 
 
+@pytest.mark.parametrize(
+    "expression", ["cp.asarray(x)", "cp.array(x)", "cp.add(a, x)", "(a.__setitem__(..., x), a)[1]"]
+)
+def test_a_device_arrays_own_stream_is_waited_for(expression, cuda_stream):
+    """CuPy waits for the stream in the interface of any array that it takes in."""
+    names = {"cp": cp, "a": cp.zeros(4, "u1"), "x": DeviceArray.zeros(4, "u1", stream=cuda_stream)}
+    memset(names["x"].data_ptr(), 7, 4, cuda_stream)
+    assert eval(expression, names).tolist() == [7] * 4
+
+
 def test_a_readonly_array_stays_so():
     array = cp.asarray(DeviceArray.from_numpy(np.ones(2), readonly=True))
     for write in (

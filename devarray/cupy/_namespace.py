@@ -97,6 +97,7 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: object = None
     if isinstance(src, np.ndarray) and src.size == 1:  # CuPy takes it for a scalar
         src = src.flat[0]
     _names.require_on_device("copyto", [dst, src, where])
+    dst = _views.in_place(dst)
     if casting != "unsafe":  # NumPy says whether the cast is allowed
         sample = np.zeros((), src.dtype) if hasattr(src, "dtype") else src
         np.copyto(np.empty((), dst.dtype), sample, casting)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from devarray import _extend
+from devarray import DeviceArray, _extend
 from devarray._extend import Array, Values
 from devarray.cupy._arithmetic import supported
 from devarray.cupy.cuda import _memory, _runtime, _stream
@@ -37,6 +37,9 @@ def upload(cls: type[Array], host: np.ndarray, *, any_dtype: bool = False) -> Ar
 
 def on_device(cls: type[Array], value: object) -> Array | None:
     """`value` as a `cls` with the same memory; None if it is not in device memory."""
+    if type(value) is DeviceArray:  # it has a stream, which CuPy's import would wait for
+        current = _stream.get_current_stream(_extend.ordinal_of(value))
+        return cls.from_cuda_array_interface(value, stream=current)
     return _extend.as_device_array(value, cls)
 
 
