@@ -88,6 +88,8 @@ EXPRESSIONS = """
     np.stack([a, a])
     np.zeros(2, like=a)
     xp.apply_along_axis(xp.sum, 0, a)
+    xp.apply_along_axis(lambda row, k: (row.min(), row.max() + k), 0, a, a[0, 0])
+    xp.apply_over_axes(lambda x, axis: (a * x).sum(axis), a, 1)
     xp.broadcast_to(array=a[0], shape=(2, 4))
     xp.require(a[:, :2], requirements="C")
     a[[[]]]
@@ -292,7 +294,7 @@ FORGOTTEN = """
     xp.extract(a > 1, h); xp.broadcast_to(h, (2, 3)); xp.ascontiguousarray(h); xp.array([a, h]);
     xp.full(3, h); xp.full_like(a, h); xp.copyto(a, h); xp.copyto(a, 1, where=h); xp.add(a, a, h);
     xp.sum(xp.eye(3), 0, out=h); xp.add.at(h, [0], 1); xp.random.shuffle(h); a[:] = h; a[...] = h;
-    a.real = h; a.fill(h)
+    a.real = h; a.fill(h); xp.add.reduceat(h, [0])
 """
 
 
@@ -310,6 +312,7 @@ TAKEN_FROM_THE_HOST = """
     xp.average(a, weights=h); xp.tile(h, 2); xp.atleast_2d(h); xp.zeros_like(h); xp.add.outer(a, h);
     xp.take(a, i); a[i]; a.compress(h > 1); xp.extract(h > 1, a); xp.pad(a, [1, 2]);
     xp.delete(a, i); xp.tensordot(a, a, ([0], [0])); a < h[0, ...]; h[0] < a; h[0] * a;
+    xp.repeat(a, [1, 0, 2]); xp.sum(axis=(0,), a=a); xp.full_like(a, h[:1]); xp.ones_like(h[0]);
     xp.full(2, h[:1]); (a.__setitem__(i, h[:2]), a)[1]; (a.__setitem__(..., h[0, ...]), a)[1]
 """
 
@@ -334,11 +337,24 @@ def test_functions_that_only_call_a_method_leave_host_arrays_on_the_host(cp):
         "a + np.array(1)", "xp.add(a, 1, where=a > 0)", "np.insert(a, 0, 1)", "np.spacing(a)",
         "a.take(a, mode='clip')", "a.astype('f', casting='unsafe')", "range(a[0])", "a.flat[a]",
         "xp.zeros_like([1])", "xp.sum([1])", "xp.random.default_rng().beta(np.ones(2), 1)",
+        "xp.dot(a, b=a.get())", "xp.cumsum(a=a.get())", "xp.repeat(a, a.get())",
+        "a.repeat(repeats=a.get())",
     ],
 )  # fmt: skip
 def test_what_only_numpy_takes_is_refused(cp, expression):
     with pytest.raises((TypeError, IndexError, AttributeError)):
         eval(expression, {"xp": cp, "np": np, "a": cp.arange(3)})
+
+
+def test_few_ufuncs_reduce_or_scatter(cp):
+    array = cp.arange(1, 4, dtype="i4")
+    for missing in (cp.maximum.reduce, np.logical_or.reduce, cp.subtract.accumulate):
+        with pytest.raises(NotImplementedError, match="is not supported"):
+            missing(array)
+    with pytest.raises(NotImplementedError, match="multiply.at` is not supported"):
+        cp.multiply.at(array, [0], 2)
+    cp.maximum.at(array, [0], 2)
+    assert cp.multiply.accumulate(array).tolist() == [2, 4, 12]
 
 
 def test_half_floats_add_up_in_float32(cp):

@@ -46,12 +46,13 @@ def full(
 
 
 def _like(
-    make: Callable[..., ndarray], a: object, dtype: DTypeLike | None = None,
+    make: Callable[..., ndarray], a: Any, dtype: DTypeLike | None = None,
     order: str | None = "K", subok: None = None, shape: Shape | None = None,
 ) -> ndarray:  # fmt: skip
     if subok is not None:
         raise TypeError("subok is not supported, as in CuPy; leave it out")
-    if (model := a if isinstance(a, np.ndarray) else on_device(ndarray, a)) is None:
+    model = np.asarray(a) if isinstance(a, np.ndarray | np.generic) else on_device(ndarray, a)
+    if model is None:
         raise TypeError(f"the model is {type(a)}; as in CuPy, pass an array")
     make = functools.partial(make, dtype=model.dtype if dtype is None else dtype)
     shape = model.shape if shape is None else parse_shape(shape)
@@ -75,7 +76,7 @@ def ones_like(a: object, *args: Any, **kwargs: Any) -> ndarray:
 
 def full_like(a: object, fill_value: Any, *args: Any, **kwargs: Any) -> ndarray:
     """`full`, with the arguments of `empty_like` after the value."""
-    if not np.ndim(fill_value):
+    if np.size(fill_value) == 1:
         return _like(functools.partial(full, fill_value=fill_value), a, *args, **kwargs)
     result = empty_like(a, *args, **kwargs)
     result[...] = fill_value

@@ -19,6 +19,13 @@ AS_THEY_ARE = """
 UFUNCS = {
     name for name, value in vars(np).items() if isinstance(value, np.ufunc) and not value.signature
 } - {"isnat", "spacing"} | {"matmul"}
+# The ufuncs that have each method, where not all do.
+UFUNCS_WITH = {
+    "accumulate": ["add", "multiply"],
+    "at": ["add", "bitwise_and", "bitwise_or", "bitwise_xor", "maximum", "minimum", "subtract"],
+    "reduce": ["add", "multiply"],
+    "reduceat": ["add"],
+}
 
 # A function's operands are the arguments that CuPy hands to a kernel as they come. It uploads the
 # others, or reads them on the host.
@@ -45,7 +52,7 @@ _BY_OPERANDS = [
         lexsort matrix_transpose* max* mean* median min* moveaxis nan_to_num nanargmax nanargmin
         nancumprod nancumsum nanmax nanmean nanmedian nanmin nanprod nanstd nansum nanvar nonzero
         packbits pad partition* percentile permute_dims* place* poly polyval prod* ptp put*
-        put_along_axis* quantile ravel* ravel_multi_index real_if_close* repeat* reshape* roll
+        put_along_axis* quantile ravel* ravel_multi_index real_if_close* reshape* roll
         rollaxis roots rot90* sinc size sort* sort_complex* split squeeze* stack std* sum* swapaxes*
         take* take_along_axis* trace* transpose* trim_zeros unpackbits unravel_index* var* vsplit
         fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.ihfft fft.irfft
@@ -62,7 +69,7 @@ _BY_OPERANDS = [
     """),
     (np.s_[1:2], "apply_over_axes* compress* extract"),
     (np.s_[2:3], "apply_along_axis"),
-    (EVERY, "bincount clip* ediff1d interp meshgrid polyfit putmask where"),
+    (EVERY, "bincount clip* ediff1d interp meshgrid polyfit putmask repeat* where"),
 ]  # fmt: skip
 _MARKED = {name: operands for operands, names in _BY_OPERANDS for name in names.split()}
 OPERANDS = {name.rstrip("*"): operands for name, operands in _MARKED.items()}
@@ -74,9 +81,10 @@ def check_call(name: str, operands: slice, args: tuple, kwargs: dict[str, Any]) 
     """Refuse a host operand, a host `out=`, and `where=`."""
     if "where" in kwargs and name != "copyto":
         raise TypeError(f"{name} takes no where=, as in CuPy; use cp.where() or index with a mask")
-    require_on_device(name, [*args[operands], kwargs.get("out")])
-    if operands == EVERY:
-        require_on_device(name, [x for x in kwargs.values() if getattr(x, "ndim", 0)])
+    # A list that is passed by name, or as repeats, may be an option. An array never is.
+    plain = 1 if name == "repeat" else len(args)
+    later = [x for x in (*args[plain:], *kwargs.values()) if getattr(x, "ndim", 0)]
+    require_on_device(name, [*[*args[:plain], *later][operands], kwargs.get("out")])
 
 
 def require_on_device(name: str, operands: Iterable[object]) -> None:

@@ -11,7 +11,8 @@ import numpy as np
 from devarray import DeviceArray
 from devarray.cupy import _indexing, _names, _random, _testing, _views
 from devarray.cupy._arithmetic import cast
-from devarray.cupy._creation import asarray, asnumpy, from_dlpack
+from devarray.cupy._creation import asarray, from_dlpack
+from devarray.cupy._host import download
 from devarray.cupy._ndarray import array, call, call_ufunc, index_of_extreme, ndarray
 from devarray.cupy._stand_in import defined_in, module
 
@@ -78,13 +79,9 @@ def _load(file: object, mmap_mode: str | None = None, allow_pickle: bool | None 
     return loaded
 
 
-def _apply_along_axis(
-    func1d: Callable, axis: int, arr: object, *args: object, **kwargs: object
-) -> ndarray:
-    def on_device(row: np.ndarray) -> np.ndarray:
-        return asnumpy(func1d(asarray(row), *args, **kwargs))
-
-    return call(np.apply_along_axis, on_device, axis, arr)
+def _on_the_device(function: Callable, /, *args: object, **kwargs: object) -> Callable:
+    """A caller's function of device arrays, for NumPy to call with a host array."""
+    return lambda host, *axis: download(function(asarray(host), *axis, *args, **kwargs))
 
 
 def _broadcast(*arrays: object) -> types.SimpleNamespace:
@@ -97,7 +94,6 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: object = None
     if isinstance(src, np.ndarray) and src.size == 1:  # CuPy takes it for a scalar
         src = src.flat[0]
     _names.require_on_device("copyto", [dst, src, where])
-    dst = _views.in_place(dst)
     if casting != "unsafe":  # NumPy says whether the cast is allowed
         sample = np.zeros((), src.dtype) if hasattr(src, "dtype") else src
         np.copyto(np.empty((), dst.dtype), sample, casting)
@@ -114,7 +110,12 @@ _SPECIAL: dict[str, Callable] = {
         name: functools.partial(index_of_extreme, getattr(np, name))
         for name in ("argmax", "argmin", "nanargmax", "nanargmin")
     },
-    "apply_along_axis": _apply_along_axis,
+    "apply_along_axis": lambda func1d, axis, arr, *args, **kwargs: call(
+        np.apply_along_axis, _on_the_device(func1d, *args, **kwargs), axis, arr
+    ),
+    "apply_over_axes": lambda func, a, axes: call(
+        np.apply_over_axes, _on_the_device(func), a, axes
+    ),
     "astype": lambda x, dtype, /, *, copy=True: x.astype(dtype, copy=copy),
     "broadcast": _broadcast,
     "copy": lambda a, order="K": array(a, order=order),

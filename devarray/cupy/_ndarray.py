@@ -247,13 +247,16 @@ def call(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
+    name = ufunc.__name__
+    if name not in _names.UFUNCS_WITH.get(method, [name]):
+        raise NotImplementedError(
+            f"`cupy_{name}.{method}` is not supported, as in CuPy; use a function such as cp.max()"
+        )
+    operands = {"__call__": _names.EVERY, "at": np.s_[:1], "reduceat": np.s_[:1]}
+    _names.check_call(name, operands.get(method, np.s_[:0]), inputs, kwargs)
     if method == "at":
-        _names.require_on_device("ufunc.at", inputs[:1])
         return _indexing.apply_at(ufunc, *inputs, **kwargs)
-    if method != "__call__":
-        return call(getattr(ufunc, method), *inputs, **kwargs)
-    _names.check_call(ufunc.__name__, _names.EVERY, inputs, kwargs)
-    return call(ufunc, *inputs, **kwargs)
+    return call(ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **kwargs)
 
 
 def array(
