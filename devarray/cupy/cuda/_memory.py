@@ -202,7 +202,7 @@ class MemoryPool:
         return [mem.size for mem in self._given if mem.device_id == current_ordinal()]
 
     def _require_room(self, size: int) -> None:
-        if limit := self.get_limit():
+        if self._limits and (limit := self.get_limit()):
             others = self.used_bytes()
             if size and others + _rounded(size) > limit:
                 raise OutOfMemoryError(

@@ -29,7 +29,8 @@ _current = _Current()
 
 def get_current_stream(device_id: int = -1) -> "Stream":
     """This thread's stream for a device, by default the current one."""
-    ordinal = current_ordinal() if device_id == -1 else device_id
+    # Asking for the device costs two driver calls, and matters only once a stream is chosen.
+    ordinal = current_ordinal() if device_id == -1 and _current.streams else device_id
     return _current.streams.get(ordinal, Stream.ptds if _PER_THREAD else Stream.null)
 
 
