@@ -63,9 +63,14 @@ def relayout(a: DeviceArray, view: DeviceArray) -> None:
 
 
 def wrap_pointer(
-    cls: type[Array], address: int, shape: tuple[int, ...], dtype: np.dtype,
-    strides: tuple[int, ...] | None, readonly: bool, owner: object,
-) -> Array:  # fmt: skip
+    cls: type[Array],
+    address: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    strides: tuple[int, ...] | None,
+    readonly: bool,
+    owner: object,
+) -> Array:
     """Borrow memory that `owner` keeps alive, without waiting. No strides means C order."""
     layout = _layout.strided(shape, dtype, strides)
     return cls._borrow(Foreign(address, layout, readonly, None), owner)
@@ -120,9 +125,14 @@ def in_turn(a: DeviceArray, stream: StreamLike) -> StreamLike:
 
 
 def new_array(
-    cls: type[Array], shape: tuple[int, ...], dtype: np.dtype, order: str, contents: Values,
-    stream: StreamLike | None, resource: MemoryResource | None,
-) -> Array:  # fmt: skip
+    cls: type[Array],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    order: str,
+    contents: Values,
+    stream: StreamLike | None,
+    resource: MemoryResource | None,
+) -> Array:
     """What the constructors make, from arguments that are already parsed and agree."""
     ref = stream_for(stream)
     if isinstance(contents, DeviceArray):

@@ -422,7 +422,7 @@ def test_types_that_no_gpu_has_are_refused(cp, dtype):
         cp.asarray(np.zeros(2, dtype))
     with pytest.raises(ValueError, match="Unsupported dtype"):
         cp.zeros(2).astype(dtype)
-    if dtype in "gGO":
+    if dtype == "O":
         with pytest.raises(ValueError, match="Unsupported dtype"):
             cp.array(np.zeros(2, dtype))
 

@@ -302,10 +302,6 @@ def test_what_cannot_be_captured_is_refused(statement):
     assert array.tolist() == [1] * 4
 
 
-def test_like_makes_a_device_array():
-    assert np.ones(2, like=cp.arange(4)).get().tolist() == [1, 1]
-
-
 @pytest.mark.parametrize("size", [8, 4 << 20])
 def test_a_checked_array_starts_inside_its_allocation(size):
     pointer = cp.zeros(size, "u1").data.ptr

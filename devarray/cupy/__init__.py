@@ -3,8 +3,7 @@
 # ruff: noqa: I001
 from devarray.cupy import _namespace, _stand_in, cuda
 from devarray.cupy._creation import (
-    asanyarray, asarray, ascontiguousarray, asfortranarray, asnumpy, empty, empty_like, from_dlpack,
-    full, full_like, ones, ones_like, require, zeros, zeros_like,
+    asanyarray, asarray, asnumpy, empty, from_dlpack, full, ones, require, zeros,
 )  # fmt: skip
 from devarray.cupy._namespace import (
     exceptions, fft, fuse, get_array_module, lib, linalg, random, testing, typing, ufunc,
@@ -18,11 +17,10 @@ from devarray.cupy.cuda._pinned_memory import get_default_pinned_memory_pool
 # The CuPy release that this follows, for suites that ask for a minimum version.
 __version__ = "14.2.0"
 __all__ = [
-    "array", "asanyarray", "asarray", "ascontiguousarray", "asfortranarray", "asnumpy", "cuda",
-    "empty", "empty_like", "exceptions", "fft", "from_dlpack", "full", "full_like", "fuse",
-    "get_array_module", "get_default_memory_pool", "get_default_pinned_memory_pool",
-    "is_available", "lib", "linalg", "ndarray", "ones", "ones_like", "random", "require", "testing",
-    "typing", "ufunc", "zeros", "zeros_like",
+    "array", "asanyarray", "asarray", "asnumpy", "cuda", "empty", "exceptions", "fft",
+    "from_dlpack", "full", "fuse", "get_array_module", "get_default_memory_pool",
+    "get_default_pinned_memory_pool", "is_available", "lib", "linalg", "ndarray", "ones", "random",
+    "require", "testing", "typing", "ufunc", "zeros",
 ]  # fmt: skip
 __all__ += list(_namespace.TOP_LEVEL)
 globals().update(_namespace.TOP_LEVEL)

@@ -45,10 +45,15 @@ def full(
     return create(ndarray, shape, supported(value.dtype), order_of(order), value.tobytes())
 
 
-def _like(
-    make: Callable[..., ndarray], a: Any, dtype: DTypeLike | None = None,
-    order: str | None = "K", subok: None = None, shape: Shape | None = None,
-) -> ndarray:  # fmt: skip
+def like(
+    make: Callable[..., ndarray],
+    a: object,
+    dtype: DTypeLike | None = None,
+    order: str | None = "K",
+    subok: None = None,
+    shape: Shape | None = None,
+) -> ndarray:
+    """`make`, with another array's shape, dtype and layout."""
     if subok is not None:
         raise TypeError("subok is not supported, as in CuPy; leave it out")
     model = np.asarray(a) if isinstance(a, np.ndarray | np.generic) else on_device(ndarray, a)
@@ -59,51 +64,27 @@ def _like(
     return shaped_like(model, shape, order_of(order, "K"), make)
 
 
-def empty_like(prototype: object, *args: Any, **kwargs: Any) -> ndarray:
-    """`empty`, with another array's shape, dtype and layout. Takes dtype, order, subok, shape."""
-    return _like(empty, prototype, *args, **kwargs)
-
-
-def zeros_like(a: object, *args: Any, **kwargs: Any) -> ndarray:
-    """`zeros`, with the arguments of `empty_like`."""
-    return _like(zeros, a, *args, **kwargs)
-
-
-def ones_like(a: object, *args: Any, **kwargs: Any) -> ndarray:
-    """`ones`, with the arguments of `empty_like`."""
-    return _like(ones, a, *args, **kwargs)
-
-
 def full_like(a: object, fill_value: Any, *args: Any, **kwargs: Any) -> ndarray:
-    """`full`, with the arguments of `empty_like` after the value."""
     if np.size(fill_value) == 1:
-        return _like(functools.partial(full, fill_value=fill_value), a, *args, **kwargs)
-    result = empty_like(a, *args, **kwargs)
+        return like(functools.partial(full, fill_value=fill_value), a, *args, **kwargs)
+    result = like(empty, a, *args, **kwargs)
     result[...] = fill_value
     return result
 
 
 def asarray(
-    a: object, dtype: DTypeLike | None = None, order: str | None = None, *,
-    copy: bool | None = None, blocking: bool = False,
-) -> ndarray:  # fmt: skip
+    a: object,
+    dtype: DTypeLike | None = None,
+    order: str | None = None,
+    *,
+    copy: bool | None = None,
+    blocking: bool = False,
+) -> ndarray:
     """`a` on the current device, copied only if it has to be."""
     return array(a, dtype, copy, order)
 
 
 asanyarray = asarray
-
-
-def ascontiguousarray(a: object, dtype: DTypeLike | None = None) -> ndarray:
-    """`a` in C order, with at least one axis."""
-    require_on_device("ascontiguousarray", [a])
-    return array(a, dtype, None, "C", ndmin=1)
-
-
-def asfortranarray(a: object, dtype: DTypeLike | None = None) -> ndarray:
-    """`a` in F order, with at least one axis."""
-    require_on_device("asfortranarray", [a])
-    return array(a, dtype, None, "F", ndmin=1)
 
 
 def require(
@@ -118,9 +99,13 @@ def require(
 
 
 def asnumpy(
-    a: object, stream: StreamLike | None = None, order: Any = "C", out: np.ndarray | None = None, *,
+    a: object,
+    stream: StreamLike | None = None,
+    order: Any = "C",
+    out: np.ndarray | None = None,
+    *,
     blocking: bool = True,
-) -> np.ndarray:  # fmt: skip
+) -> np.ndarray:
     """`a` on the host, wherever it is now."""
     if (source := on_device(ndarray, a)) is not None:
         return source.get(stream, order, out)
@@ -139,7 +124,4 @@ def from_dlpack(
         raise BufferError(
             f"the tensor is on {borrowed.device}; use cp.asarray() under `with device:`"
         )
-    if not copy:
-        return borrowed
-    with borrowed.device:
-        return borrowed.copy("K")
+    return borrowed.__deepcopy__({}) if copy else borrowed

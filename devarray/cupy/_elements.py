@@ -175,13 +175,7 @@ def write_at(a: DeviceArray, offsets: np.ndarray, values: np.ndarray) -> None:
     span = int(offsets.max()) + a.itemsize - low
     if len(steps) > 1 and abs(steps[0]) >= a.itemsize and (steps == steps[0]).all():
         _extend.write(_spaced(a, int(offsets[0]), values.shape, (int(steps[0]),)), values, turn(a))
-    elif _extend.has_shared_padding(a):
-        for name in a.dtype.names or ():
-            field = DeviceArray.__getitem__(a, name)
-            inner = np.arange(math.prod(a.dtype[name].shape)) * field.itemsize
-            if inner.size:
-                write_at(field, (offsets[:, None] + inner).ravel(), values[name].ravel())
-    elif not 0 < a.itemsize <= _LARGEST_ELEMENT:
+    elif _extend.has_shared_padding(a) or not 0 < a.itemsize <= _LARGEST_ELEMENT:
         for index, offset in enumerate(offsets.tolist()):
             _extend.write(_spaced(a, offset), values[index, ...], turn(a))
     elif span <= _NEAR * len(offsets) and _extend.is_private(a):

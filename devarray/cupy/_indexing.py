@@ -53,6 +53,13 @@ def assign(target: DeviceArray, value: object) -> None:
         _extend.write(target, source, turn(target))
 
 
+def stored(result: Any, out: Any) -> Any:
+    """`result`, or `out` holding its values. Their shapes and dtypes must agree."""
+    if out is not None:
+        out.set(result.get())
+    return result if out is None else out
+
+
 def host_values(value: Any, dtype: np.dtype | None, order: Any = None) -> np.ndarray:
     """`value` on the host. Device data is cast as a kernel does it, and the rest as NumPy does."""
     mirrors = _host.Mirrors()
@@ -83,7 +90,8 @@ def take(a: Array, indices: Any, axis: int | None, mode: str = "wrap") -> Array:
     return _gather(a, _elements.select(skeleton, (*[slice(None)] * axis, indices)))
 
 
-def put(a: DeviceArray, indices: Any, values: object, mode: str) -> None:
+def put(a: DeviceArray, indices: Any, values: object, mode: str = "wrap") -> None:
+    """Write `values`, repeated as needed, at `indices` of the flattened array."""
     selection = _elements.select_flat(_extend.skeleton(a), _host.download(indices), mode)
     if (host := host_values(values, a.dtype).ravel()).size:
         _elements.write(a, selection, np.tile(host, -(-math.prod(selection.shape) // host.size)))

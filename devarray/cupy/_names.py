@@ -35,29 +35,30 @@ _BY_OPERANDS = [
         allclose append arange around array2string array_repr array_str asarray_chkfinite atleast_1d
         atleast_2d atleast_3d average bartlett base_repr binary_repr blackman broadcast
         broadcast_arrays can_cast common_type copyto corrcoef cov cross diag diag_indices diagflat
-        diff dstack einsum eye format_float_positional format_float_scientific frombuffer fromfile
-        fromfunction fromiter fromstring genfromtxt gradient hamming hanning hstack identity imag
-        indices intersect1d isclose iscomplex iscomplexobj isreal isrealobj ix_ kaiser linspace load
-        loadtxt logspace mask_indices min_scalar_type ndim piecewise real resize result_type round
-        row_stack save savetxt savez savez_compressed setdiff1d setxor1d shape tile tri tril
-        tril_indices tril_indices_from triu triu_indices triu_indices_from unique unique_all
-        unique_counts unique_inverse unique_values unwrap vander vstack fft.fftfreq fft.fftshift
-        fft.ifftshift fft.rfftfreq linalg.cond linalg.cross linalg.matrix_rank
+        diff dstack einsum empty_like eye format_float_positional format_float_scientific frombuffer
+        fromfile fromfunction fromiter fromstring full_like genfromtxt gradient hamming hanning
+        hstack identity imag indices intersect1d isclose iscomplex iscomplexobj isreal isrealobj ix_
+        kaiser linspace load loadtxt logspace mask_indices min_scalar_type ndim ones_like piecewise
+        real resize result_type round row_stack save savetxt savez savez_compressed setdiff1d
+        setxor1d shape tile tri tril tril_indices tril_indices_from triu triu_indices
+        triu_indices_from unique unique_all unique_counts unique_inverse unique_values unwrap vander
+        vstack zeros_like fft.fftfreq fft.fftshift fft.ifftshift fft.rfftfreq linalg.cond
+        linalg.cross linalg.matrix_rank
     """),
     (np.s_[:1], """
-        all amax* amin* angle any argmax argmin argpartition* argsort* argwhere array_split astype
-        broadcast_to column_stack concat concatenate copy* count_nonzero cumprod cumsum
-        cumulative_prod cumulative_sum delete diag_indices_from diagonal* dsplit expand_dims
-        fill_diagonal* flatnonzero flip* fliplr* flipud* histogram histogramdd hsplit i0 isfortran*
-        lexsort matrix_transpose* max* mean* median min* moveaxis nan_to_num nanargmax nanargmin
-        nancumprod nancumsum nanmax nanmean nanmedian nanmin nanprod nanstd nansum nanvar nonzero
-        packbits pad partition* percentile permute_dims* place* poly polyval prod* ptp put*
-        put_along_axis* quantile ravel* ravel_multi_index real_if_close* reshape* roll
-        rollaxis roots rot90* sinc size sort* sort_complex* split squeeze* stack std* sum* swapaxes*
-        take* take_along_axis* trace* transpose* trim_zeros unpackbits unravel_index* var* vsplit
-        fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.ihfft fft.irfft
-        fft.irfft2 fft.irfftn fft.rfft fft.rfft2 fft.rfftn linalg.cholesky linalg.det linalg.eig
-        linalg.eigh linalg.eigvals linalg.eigvalsh linalg.inv linalg.matrix_power
+        all amax* amin* angle any argmax argmin argpartition* argsort* argwhere array_split
+        ascontiguousarray asfortranarray astype broadcast_to column_stack concat concatenate copy*
+        count_nonzero cumprod cumsum cumulative_prod cumulative_sum delete diag_indices_from
+        diagonal* dsplit expand_dims fill_diagonal* flatnonzero flip* fliplr* flipud* histogram
+        histogramdd hsplit i0 isfortran* lexsort matrix_transpose* max* mean* median min* moveaxis
+        nan_to_num nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin nanprod
+        nanstd nansum nanvar nonzero packbits pad partition* percentile permute_dims* place* poly
+        polyval prod* ptp put* put_along_axis* quantile ravel* ravel_multi_index real_if_close*
+        reshape* roll rollaxis roots rot90* sinc size sort* sort_complex* split squeeze* stack std*
+        sum* swapaxes* take* take_along_axis* trace* transpose* trim_zeros unpackbits unravel_index*
+        var* vsplit fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.ihfft
+        fft.irfft fft.irfft2 fft.irfftn fft.rfft fft.rfft2 fft.rfftn linalg.cholesky linalg.det
+        linalg.eig linalg.eigh linalg.eigvals linalg.eigvalsh linalg.inv linalg.matrix_power
         linalg.matrix_transpose* linalg.norm* linalg.pinv linalg.qr linalg.slogdet linalg.svd
         linalg.tensorinv
     """),

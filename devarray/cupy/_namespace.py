@@ -11,7 +11,7 @@ import numpy as np
 from devarray import DeviceArray
 from devarray.cupy import _indexing, _names, _random, _testing, _views
 from devarray.cupy._arithmetic import cast
-from devarray.cupy._creation import asarray, from_dlpack
+from devarray.cupy._creation import asarray, empty, from_dlpack, full_like, like, ones, zeros
 from devarray.cupy._host import download
 from devarray.cupy._ndarray import array, call, call_ufunc, index_of_extreme, ndarray
 from devarray.cupy._stand_in import defined_in, module
@@ -99,33 +99,42 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: object = None
         np.copyto(np.empty((), dst.dtype), sample, casting)
     source = cast(src, dst.dtype) if np.isscalar(src) else src
     if where is None:
-        _indexing.assign(dst, source)
-    else:
-        _indexing.assign_where(dst, source, where)
+        return _indexing.assign(dst, source)
+    _indexing.assign_where(dst, source, where)
+
+
+def _extreme(name: str) -> Callable:
+    """Unlike the methods, CuPy's functions take `dtype` before `out`."""
+    return lambda a, axis=None, dtype=None, out=None, keepdims=False: index_of_extreme(
+        getattr(np, name), a, axis, out, dtype, keepdims
+    )
 
 
 _SPECIAL: dict[str, Callable] = {
     **_views.FUNCTIONS,
-    **{
-        name: functools.partial(index_of_extreme, getattr(np, name))
-        for name in ("argmax", "argmin", "nanargmax", "nanargmin")
-    },
+    **{name: _extreme(name) for name in ("argmax", "argmin", "nanargmax", "nanargmin")},
     "apply_along_axis": lambda func1d, axis, arr, *args, **kwargs: call(
         np.apply_along_axis, _on_the_device(func1d, *args, **kwargs), axis, arr
     ),
     "apply_over_axes": lambda func, a, axes: call(
         np.apply_over_axes, _on_the_device(func), a, axes
     ),
+    "ascontiguousarray": lambda a, dtype=None: array(a, dtype, None, "C", ndmin=1),
+    "asfortranarray": lambda a, dtype=None: array(a, dtype, None, "F", ndmin=1),
     "astype": lambda x, dtype, /, *, copy=True: x.astype(dtype, copy=copy),
     "broadcast": _broadcast,
     "copy": lambda a, order="K": array(a, order=order),
     "copyto": _copyto,
+    "empty_like": lambda prototype, *args, **kwargs: like(empty, prototype, *args, **kwargs),
     "fromfunction": lambda *args, **kwargs: asarray(np.fromfunction(*args, **kwargs)),
+    "full_like": full_like,
     "gradient": lambda *args, **kwargs: _listed(call(np.gradient, *args, **kwargs)),
     "load": _load,
     "meshgrid": lambda *xi, **kwargs: tuple(call(np.meshgrid, *xi, **kwargs)),
+    "ones_like": functools.partial(like, ones),
     "put": lambda a, ind, v, mode="wrap": _views.in_place(a).put(ind, v, mode),
     "take": lambda a, *args, **kwargs: _views.in_place(a).take(*args, **kwargs),
+    "zeros_like": functools.partial(like, zeros),
 }
 
 

@@ -1,7 +1,6 @@
 """cupy.ndarray, a DeviceArray with CuPy's spellings, casting and broadcasting, and cupy.array."""
 
 import functools
-import gc
 import math
 import pickle
 import sys
@@ -32,10 +31,13 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
     __array_priority__ = 100
 
     def __new__(
-        cls, shape: Shape, dtype: DTypeLike | None = float,
-        memptr: _memory.MemoryPointer | None = None, strides: Sequence[int] | None = None,
+        cls,
+        shape: Shape,
+        dtype: DTypeLike | None = float,
+        memptr: _memory.MemoryPointer | None = None,
+        strides: Sequence[int] | None = None,
         order: str | None = "C",
-    ) -> Self:  # fmt: skip
+    ) -> Self:
         shape, dtype = _extend.parse_shape(shape), np.dtype(dtype)
         if memptr is None:
             if strides is not None:
@@ -68,8 +70,6 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
     def __array_function__(
         self, function: Callable, types: object, args: tuple, kwargs: dict[str, object]
     ) -> Any:
-        if kwargs.get("device", "") is None:  # NumPy adds it to a call with like=
-            del kwargs["device"]
         home = sys.modules.get(function.__module__.replace("numpy", "devarray.cupy", 1))
         ours = getattr(home, function.__name__, function)
         return NotImplemented if ours is function else ours(*args, **kwargs)
@@ -82,9 +82,12 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
     # Moving
 
     def get(
-        self, stream: StreamLike | None = None, order: Any = "C", out: np.ndarray | None = None,
+        self,
+        stream: StreamLike | None = None,
+        order: Any = "C",
+        out: np.ndarray | None = None,
         blocking: bool = True,
-    ) -> np.ndarray:  # fmt: skip
+    ) -> np.ndarray:
         """Wait for `stream`, by default the current one, check the array, and download it."""
         host = self.to_numpy(out=out, stream=_stream.turn(self, stream))
         _extend.unmap_dropped(self)
@@ -115,9 +118,13 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
             return self.copy("K")
 
     def astype(
-        self, dtype: DTypeLike | None, order: str | None = "K", casting: Any = None,
-        subok: bool | None = None, copy: bool = True,
-    ) -> "ndarray":  # fmt: skip
+        self,
+        dtype: DTypeLike | None,
+        order: str | None = "K",
+        casting: Any = None,
+        subok: bool | None = None,
+        copy: bool = True,
+    ) -> "ndarray":
         """The elements as another dtype, converted as a GPU does it."""
         if casting is not None:
             raise TypeError("casting is not supported, as in CuPy; test np.can_cast() first")
@@ -178,18 +185,12 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
 
     __getitem__ = _indexing.get_item
     __setitem__ = _indexing.set_item
+    put = _indexing.put
     flat = property(_indexing.Flat, doc="The elements in C order, for indexing and iterating.")
 
     def take(self, indices: object, axis: int | None = None, out: Self | None = None) -> Self:
         """The elements at `indices` along an axis, or of the flattened array."""
-        taken = _indexing.take(self, indices, axis)
-        if out is not None:
-            out.set(taken.get())
-        return taken if out is None else out
-
-    def put(self, indices: object, values: object, mode: str = "wrap") -> None:
-        """Write `values`, repeated as needed, at `indices` of the flattened array."""
-        _indexing.put(self, indices, values, mode)
+        return _indexing.stored(_indexing.take(self, indices, axis), out)
 
     # Viewing
 
@@ -260,9 +261,15 @@ def call_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> 
 
 
 def array(
-    obj: object, dtype: DTypeLike | None = None, copy: bool | None = True, order: str | None = "K",
-    subok: bool = False, ndmin: int = 0, *, blocking: bool = False,
-) -> ndarray:  # fmt: skip
+    obj: object,
+    dtype: DTypeLike | None = None,
+    copy: bool | None = True,
+    order: str | None = "K",
+    subok: bool = False,
+    ndmin: int = 0,
+    *,
+    blocking: bool = False,
+) -> ndarray:
     """An array on the current device with the values of `obj`."""
     if subok:
         raise NotImplementedError("subok is not supported, as in CuPy; leave it out")
@@ -274,7 +281,8 @@ def array(
         if result is None:
             in_order = order if isinstance(obj, np.ndarray) or order == "F" else "C"
             host = _indexing.host_values(obj, dtype, in_order)
-            any_dtype = bool(copy) and dtype is None and _may_be_unpickled(obj)
+            # A pickle is a call of array(host), and must open whatever its dtype.
+            any_dtype = bool(copy) and dtype is None and host is obj and not host.dtype.hasobject
             result = _placement.upload(ndarray, host, any_dtype=any_dtype)
         else:
             result = _converted(result, result.dtype if dtype is None else dtype, order)
@@ -282,19 +290,6 @@ def array(
 
 
 array.__module__ = "devarray.cupy"  # pickles name this function, so give its public home
-
-
-def _may_be_unpickled(obj: object) -> bool:
-    """A pickle is a call of array(host), and must open whatever its dtype.
-
-    Its dtype is usually a private copy. A big-endian longdouble comes back just like a new array.
-    """
-    if type(obj) is not np.ndarray or obj.dtype.hasobject:
-        return False
-    if obj.dtype.isbuiltin and obj.dtype.type in (np.longdouble, np.clongdouble):
-        unpicklers = pickle.Unpickler, pickle._Unpickler
-        return any(issubclass(type(other), unpicklers) for other in gc.get_objects())
-    return not obj.dtype.isbuiltin
 
 
 def _suits(a: ndarray, dtype: np.dtype | None, order: str) -> bool:
@@ -344,15 +339,17 @@ def _reading_order(a: ndarray, order: str) -> Sequence[int]:
 
 
 def index_of_extreme(
-    function: Callable, a: object, axis: Any = None, dtype: Any = None, out: Any = None,
+    function: Callable,
+    a: object,
+    axis: Any = None,
+    out: Any = None,
+    dtype: Any = None,
     keepdims: bool = False,
-) -> ndarray:  # fmt: skip
+) -> ndarray:
     """`argmax` and its kin, which take a dtype in CuPy."""
     result = call(function, a, axis, keepdims=keepdims)
-    if out is None:
-        return result if dtype is None else result.astype(dtype, copy=False)
-    out.set(result.get().astype(out.dtype))
-    return out
+    dtype = getattr(out, "dtype", dtype)
+    return _indexing.stored(result if dtype is None else result.astype(dtype, copy=False), out)
 
 
 def _define(names: Iterable[str], run: Callable[..., object]) -> None:
@@ -388,13 +385,6 @@ def _as_view(method: Callable, a: ndarray, /, *args: object, **kwargs: object) -
     return _extend.view(a, method(_extend.skeleton(a), *args, **kwargs))
 
 
-def _extreme(
-    method: Callable, a: ndarray, axis: Any = None, out: Any = None, dtype: Any = None,
-    keepdims: bool = False,
-) -> ndarray:  # fmt: skip
-    return index_of_extreme(method, a, axis, dtype, out, keepdims)
-
-
 _define((
     "all", "any", "argpartition", "argsort", "byteswap", "choose", "clip", "conj", "conjugate",
     "cumprod", "cumsum", "dot", "max", "mean", "min", "nonzero", "partition", "prod", "ptp",
@@ -406,4 +396,4 @@ _define((
     "item", "tobytes", "tofile", "tolist",
 ), _as_python)  # fmt: skip
 _define(("diagonal", "squeeze", "swapaxes"), _as_view)
-_define(("argmax", "argmin"), _extreme)
+_define(("argmax", "argmin"), index_of_extreme)

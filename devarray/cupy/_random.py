@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from devarray import DeviceArray
-from devarray.cupy import _host, _names
+from devarray.cupy import _host, _indexing, _names
 from devarray.cupy._ndarray import call
 
 _OWN_DTYPE = ("randint", "integers")
@@ -41,9 +41,7 @@ def _draw(source: "RandomState | Generator", name: str, /, *args: Any, **kwargs:
             args, dtype = args[:position], argument
             break
     if out is not None:
-        if dtype is not None and out.dtype != dtype:
-            raise TypeError(f"out is {out.dtype} but dtype is {np.dtype(dtype)}; make them agree")
-        dtype = out.dtype
+        dtype = out.dtype if dtype is None else dtype
         if len(args) <= (name == "standard_gamma"):
             kwargs.setdefault("size", out.shape)
 
@@ -53,11 +51,7 @@ def _draw(source: "RandomState | Generator", name: str, /, *args: Any, **kwargs:
             return np.minimum(values, np.nextafter(values.dtype.type(1), 0))
         return values
 
-    drawn = call(sample, *args, **kwargs)
-    if out is None:
-        return drawn
-    out.set(drawn.get())
-    return out
+    return _indexing.stored(call(sample, *args, **kwargs), out)
 
 
 class RandomState:

@@ -95,9 +95,13 @@ def _shaped(counts: np.ndarray, xp: Any, dtype: Any, order: str) -> Any:
 
 
 def shaped_random(
-    shape: Any, xp: Any = None, dtype: Any = np.float32, scale: float = 10, seed: int = 0,
+    shape: Any,
+    xp: Any = None,
+    dtype: Any = np.float32,
+    scale: float = 10,
+    seed: int = 0,
     order: str = "C",
-) -> Any:  # fmt: skip
+) -> Any:
     """Values from 0 up to `scale`. NumPy draws them in CuPy too, so they are the same there."""
     state, kind = np.random.RandomState(seed), np.dtype(dtype).kind
     values = state.randint(2, size=shape) if kind == "b" else state.rand(*shape) * scale

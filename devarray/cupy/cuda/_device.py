@@ -1,8 +1,8 @@
 """cupy.cuda.Device. The current device is the driver's, which is per thread."""
 
 import contextlib
-import functools
 import threading
+from dataclasses import dataclass
 from typing import Self, SupportsInt
 
 from devarray import compute_capability
@@ -12,9 +12,11 @@ get_device_id = runtime.getDevice
 _thread = threading.local()
 
 
-@functools.total_ordering
+@dataclass(order=True, unsafe_hash=True)
 class Device:
     """A device, by default the current one. `with device:` makes it current."""
+
+    id: int
 
     def __init__(self, device: SupportsInt | None = None) -> None:
         self.id = runtime.getDevice() if device is None else int(device)
@@ -62,15 +64,6 @@ class Device:
 
     def __index__(self) -> int:
         return self.id
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Device) and self.id == other.id
-
-    def __lt__(self, other: object) -> bool:
-        return self.id < other.id if isinstance(other, Device) else NotImplemented
-
-    def __hash__(self) -> int:
-        return hash(self.id)
 
     def __repr__(self) -> str:
         return f"<CUDA Device {self.id}>"

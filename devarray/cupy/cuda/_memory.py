@@ -188,7 +188,10 @@ class MemoryPool:
 
     def used_bytes(self) -> int:
         """What is in use on the current device, in units of 512 bytes."""
-        return sum(map(_rounded, self._sizes(_extend.live_sizes())))
+        sizes = _extend.live_sizes()  # the default pool's arrays take their memory from the core
+        if self is not _default_pool:
+            sizes = [mem.size for mem in self._given if mem.device_id == current_ordinal()]
+        return sum(map(_rounded, sizes))
 
     total_bytes = used_bytes
 
@@ -198,9 +201,6 @@ class MemoryPool:
 
     n_free_blocks = free_bytes
 
-    def _sizes(self, live: list[int]) -> list[int]:
-        return [mem.size for mem in self._given if mem.device_id == current_ordinal()]
-
     def _require_room(self, size: int) -> None:
         if self._limits and (limit := self.get_limit()):
             others = self.used_bytes()
@@ -209,13 +209,6 @@ class MemoryPool:
                     f"Out of memory allocating {_rounded(size):,} bytes (allocated so far: "
                     f"{others:,} bytes, limit set to: {limit:,} bytes)"
                 )
-
-
-class _DefaultPool(MemoryPool):
-    """It counts all that devarray has made, as arrays take their memory from the core."""
-
-    def _sizes(self, live: list[int]) -> list[int]:
-        return live
 
 
 def _rounded(size: int) -> int:
@@ -249,7 +242,7 @@ class _Choice(threading.local):
     allocator: Allocator | None = None  # this thread's, from using_allocator()
 
 
-_default_pool = _DefaultPool()
+_default_pool = MemoryPool()
 _allocator: Allocator = _default_pool.malloc
 _choice = _Choice()
 

@@ -74,9 +74,12 @@ class Stream:
     _captured: list[object] | None = None  # during our capture, what its graph must keep alive
 
     def __init__(
-        self, null: bool = False, non_blocking: bool = False, ptds: bool = False,
+        self,
+        null: bool = False,
+        non_blocking: bool = False,
+        ptds: bool = False,
         priority: int | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.ptr, self.device_id = runtime.streamPerThread if ptds and not null else 0, -1
         self._owner: object = None
         if not (null or ptds):
