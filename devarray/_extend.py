@@ -9,7 +9,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 from cuda.core import MemoryResource, Stream
 
-from devarray import _layout, _views
+from devarray import _views
 from devarray._array import (
     Array, DeviceArray, Shape, allocate, as_device_array, came_from_empty, made_on_hold,
     shares_padding,
@@ -25,7 +25,7 @@ from devarray._cuda.staging import SMALL_BUFFER as LARGEST_RANGE
 from devarray._cuda.streams import LEGACY, WHOLE_DEVICE, StreamLike, stream_for, stream_handle
 from devarray._errors import CudaError
 from devarray._exchange.foreign import Foreign
-from devarray._layout import parse_shape
+from devarray._layout import Layout, dense, parse_shape, strided
 from devarray._memory import waits
 from devarray._memory.guards import dense_plan
 from devarray._memory.heaps import heaps
@@ -35,9 +35,9 @@ from devarray._memory.waits import release_holds
 # What it passes on as it is.
 __all__ = [
     "LARGEST_RANGE", "MADE_ON_HOLD", "PLAIN_MEMORY", "Array", "CudaError", "Shape", "StreamLike",
-    "as_device_array", "came_from_empty", "current_ordinal", "describe_unwritten", "holds_poison",
-    "made_on_hold", "ok", "parse_shape", "plainly_equal", "poison_report", "release_holds",
-    "require_devices", "stream_handle",
+    "as_device_array", "came_from_empty", "current_ordinal", "dense", "describe_unwritten",
+    "holds_poison", "made_on_hold", "ok", "parse_shape", "plainly_equal", "poison_report",
+    "release_holds", "require_devices", "stream_handle", "strided",
 ]  # fmt: skip
 # A host array, an array on the current device, one element's bytes, or None for poison.
 Values = np.ndarray | DeviceArray | bytes | None
@@ -63,16 +63,9 @@ def relayout(a: DeviceArray, view: DeviceArray) -> None:
 
 
 def wrap_pointer(
-    cls: type[Array],
-    address: int,
-    shape: tuple[int, ...],
-    dtype: np.dtype,
-    strides: tuple[int, ...] | None,
-    readonly: bool,
-    owner: object,
+    cls: type[Array], address: int, layout: Layout, readonly: bool, owner: object
 ) -> Array:
-    """Borrow memory that `owner` keeps alive, without waiting. No strides means C order."""
-    layout = _layout.strided(shape, dtype, strides)
+    """Borrow memory that `owner` keeps alive, without waiting."""
     return cls._borrow(Foreign(address, layout, readonly, None), owner)
 
 

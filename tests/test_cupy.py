@@ -697,6 +697,7 @@ def test_the_current_device_is_per_thread(cp):
         assert moved.device == device == cp.zeros(1).device
     assert (cp.cuda.Device().id, moved.tolist()) == (0, [0, 1, 2])
     assert cp.cuda.runtime.getDeviceCount() >= 2
+    assert sorted([device, cp.cuda.Device(0)])[1] == device != 1
 
 
 @pytest.mark.needs_gpu(devices=2)

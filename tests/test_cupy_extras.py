@@ -447,9 +447,18 @@ def test_a_write_touches_only_its_elements_once_the_pointer_has_left(borrowed):
 
 def test_a_dense_write_spares_the_space_between_far_rows():
     host = sample((1024, 4000), "u1")
-    array = cp.asarray(testing.with_layout(host, "far-apart"))
-    array[:2, ::-1][[0, 1]] = host[:2, ::-1][[0, 1]] = np.arange(4000, dtype="u1")
-    same(array[:3].get(), host[:3])
+    array = testing.with_layout(host, "far-apart")  # cp.asarray would take its pointer
+    for xp, target in ((cp, array), (np, host)):
+        xp.add.at(target[:2, ::-1], [0, 1], np.arange(4000, dtype="u1"))
+    same(array[:3].to_numpy(), host[:3])
+
+
+def test_an_index_write_to_some_fields_spares_the_others():
+    host = np.arange(24, dtype="i4").view("i4,i4,i4")
+    array = cp.asarray(host)
+    for target in (array, host):
+        target[["f0", "f2"]][[0, 1, 5]] = -1, -2
+    same(array.get(), host)
 
 
 def test_a_dense_write_loses_no_write_of_another_thread():

@@ -104,9 +104,7 @@ def in_range(indices: ArrayLike, length: int, mode: str) -> np.ndarray:
 
 
 def _as_array(item: Any) -> Any:
-    if isinstance(item, bool | np.bool_):
-        return np.asarray(item)
-    if isinstance(item, list | tuple | range):
+    if isinstance(item, bool | np.bool_ | list | tuple | range):
         array = np.asarray(item)
         return array if array.size else array.astype(np.int64)
     return item
@@ -114,14 +112,6 @@ def _as_array(item: Any) -> Any:
 
 def _kind(item: object) -> str:
     return item.dtype.kind if isinstance(item, np.ndarray) else "-"
-
-
-def read(a: DeviceArray, selection: Selection) -> np.ndarray:
-    """Download the selected elements."""
-    values = np.empty(math.prod(selection.shape), a.dtype)
-    for part, offsets in parts(selection):
-        values[part] = read_at(a, offsets)
-    return values.reshape(selection.shape)
 
 
 def write(a: DeviceArray, selection: Selection, values: np.ndarray) -> None:

@@ -74,20 +74,29 @@ def host_values(value: Any, dtype: np.dtype | None, order: Any = None) -> np.nda
         return np.asarray(host, dtype, order)
 
 
-def assign_where(a: DeviceArray, value: object, where: object) -> None:
-    """`copyto` with a mask."""
-    mask = np.broadcast_to(np.asarray(_host.download(where)).astype(bool, casting="safe"), a.shape)
-    values = host_values(value, a.dtype)
-    set_item(a, mask, _broadcast(values, a.shape)[mask] if values.ndim else values)
+def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: object = None) -> None:
+    if isinstance(src, np.ndarray) and src.size == 1:  # CuPy takes it for a scalar
+        src = src.flat[0]
+    _names.require_on_device("copyto", [dst, src, where])
+    if casting != "unsafe":  # NumPy says whether the cast is allowed
+        sample = np.zeros((), src.dtype) if hasattr(src, "dtype") else src
+        np.copyto(np.empty((), dst.dtype), sample, casting)
+    source = _arithmetic.cast(src, dst.dtype) if np.isscalar(src) else src
+    if where is None:
+        return assign(dst, source)
+    mask = np.asarray(_host.download(where)).astype(bool, casting="safe", copy=False)
+    mask, values = np.broadcast_to(mask, dst.shape), host_values(source, dst.dtype)
+    set_item(dst, mask, _broadcast(values, dst.shape)[mask] if values.ndim else values)
 
 
-def take(a: Array, indices: Any, axis: int | None, mode: str = "wrap") -> Array:
+def take(a: Array, indices: Any, axis: int | None = None, out: Array | None = None) -> Array:
+    """The elements at `indices` along an axis, or of the flattened array."""
     skeleton, indices = np.atleast_1d(_extend.skeleton(a)), _host.download(indices)
     if axis is None:
-        return _gather(a, _elements.select_flat(skeleton, indices, mode))
+        return stored(_gather(a, _elements.select_flat(skeleton, indices, "wrap")), out)
     axis = np.lib.array_utils.normalize_axis_index(axis, skeleton.ndim)
-    indices = _elements.in_range(indices, skeleton.shape[axis], mode)
-    return _gather(a, _elements.select(skeleton, (*[slice(None)] * axis, indices)))
+    indices = _elements.in_range(indices, skeleton.shape[axis], "wrap")
+    return stored(_gather(a, _elements.select(skeleton, (*[slice(None)] * axis, indices))), out)
 
 
 def put(a: DeviceArray, indices: Any, values: object, mode: str = "wrap") -> None:
@@ -125,7 +134,8 @@ class Flat(Generic[Array]):
         return self[next(self._remaining)]
 
     def __getitem__(self, key: object) -> Array:
-        return take(self.base, self._indices(key), None, "raise")
+        skeleton = _extend.skeleton(self.base)
+        return _gather(self.base, _elements.select_flat(skeleton, self._indices(key), "raise"))
 
     def __setitem__(self, key: object, value: object) -> None:
         put(self.base, self._indices(key), value, "raise")
@@ -134,7 +144,7 @@ class Flat(Generic[Array]):
         """The elements in a new 1-d array."""
         return self[:]
 
-    def _indices(self, key: object) -> object:
+    def _indices(self, key: Any) -> Any:
         if isinstance(key, bool) or not (key is ... or isinstance(key, int | np.integer | slice)):
             raise IndexError("unsupported iterator index; pass an integer or a slice, as in CuPy")
         return slice(None) if key is ... else key
@@ -146,7 +156,10 @@ def _select(a: DeviceArray, key: object) -> Selection:
 
 
 def _gather(a: Array, selection: Selection) -> Array:
-    return _placement.upload(type(a), _elements.read(a, selection))
+    values = np.empty(math.prod(selection.shape), a.dtype)
+    for part, offsets in _elements.parts(selection):
+        values[part] = _elements.read_at(a, offsets)
+    return _placement.upload(type(a), values.reshape(selection.shape))
 
 
 def _broadcast(values: Any, shape: tuple[int, ...]) -> np.ndarray:

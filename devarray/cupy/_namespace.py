@@ -10,7 +10,6 @@ import numpy as np
 
 from devarray import DeviceArray
 from devarray.cupy import _indexing, _names, _random, _testing, _views
-from devarray.cupy._arithmetic import cast
 from devarray.cupy._creation import asarray, empty, from_dlpack, full_like, like, ones, zeros
 from devarray.cupy._host import download
 from devarray.cupy._ndarray import array, call, call_ufunc, index_of_extreme, ndarray
@@ -90,19 +89,6 @@ def _broadcast(*arrays: object) -> types.SimpleNamespace:
     return types.SimpleNamespace(values=values, shape=first.shape, size=first.size, nd=first.ndim)
 
 
-def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: object = None) -> None:
-    if isinstance(src, np.ndarray) and src.size == 1:  # CuPy takes it for a scalar
-        src = src.flat[0]
-    _names.require_on_device("copyto", [dst, src, where])
-    if casting != "unsafe":  # NumPy says whether the cast is allowed
-        sample = np.zeros((), src.dtype) if hasattr(src, "dtype") else src
-        np.copyto(np.empty((), dst.dtype), sample, casting)
-    source = cast(src, dst.dtype) if np.isscalar(src) else src
-    if where is None:
-        return _indexing.assign(dst, source)
-    _indexing.assign_where(dst, source, where)
-
-
 def _extreme(name: str) -> Callable:
     """Unlike the methods, CuPy's functions take `dtype` before `out`."""
     return lambda a, axis=None, dtype=None, out=None, keepdims=False: index_of_extreme(
@@ -124,7 +110,7 @@ _SPECIAL: dict[str, Callable] = {
     "astype": lambda x, dtype, /, *, copy=True: x.astype(dtype, copy=copy),
     "broadcast": _broadcast,
     "copy": lambda a, order="K": array(a, order=order),
-    "copyto": _copyto,
+    "copyto": _indexing.copyto,
     "empty_like": lambda prototype, *args, **kwargs: like(empty, prototype, *args, **kwargs),
     "fromfunction": lambda *args, **kwargs: asarray(np.fromfunction(*args, **kwargs)),
     "full_like": full_like,

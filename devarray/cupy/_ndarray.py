@@ -1,7 +1,6 @@
 """cupy.ndarray, a DeviceArray with CuPy's spellings, casting and broadcasting, and cupy.array."""
 
 import functools
-import math
 import pickle
 import sys
 import warnings
@@ -43,13 +42,13 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
             if strides is not None:
                 raise ValueError("strides need a memptr; allocate one with cp.cuda.alloc()")
             return create(cls, shape, supported(dtype), order_of(order), None)
-        if strides is None and order_of(order) == "F":
-            strides = [dtype.itemsize * math.prod(shape[:axis]) for axis in range(len(shape))]
-        steps = None if strides is None else _extend.parse_shape(strides)
-        if steps is not None and len(steps) != len(shape):
-            raise ValueError(f"strides {steps} do not suit shape {shape}; give one for each axis")
-        readonly = memptr.mem._readonly
-        return _extend.wrap_pointer(cls, memptr.ptr, shape, dtype, steps, readonly, memptr)
+        if strides is None:
+            layout = _extend.dense(shape, dtype, order_of(order))
+        elif len(strides) == len(shape):
+            layout = _extend.strided(shape, dtype, _extend.parse_shape(strides))
+        else:
+            raise ValueError(f"strides {strides} do not suit shape {shape}; give one for each axis")
+        return _extend.wrap_pointer(cls, memptr.ptr, layout, memptr.mem._readonly, memptr)
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
@@ -185,12 +184,8 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
 
     __getitem__ = _indexing.get_item
     __setitem__ = _indexing.set_item
-    put = _indexing.put
+    put, take = _indexing.put, _indexing.take
     flat = property(_indexing.Flat, doc="The elements in C order, for indexing and iterating.")
-
-    def take(self, indices: object, axis: int | None = None, out: Self | None = None) -> Self:
-        """The elements at `indices` along an axis, or of the flattened array."""
-        return _indexing.stored(_indexing.take(self, indices, axis), out)
 
     # Viewing
 
@@ -242,9 +237,8 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         return _extend.view(self, _extend.skeleton(self).mT)
 
 
-def call(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a NumPy function on device arrays."""
-    return _host.call(ndarray, function, *args, **kwargs)
+# Calls a NumPy function on device arrays.
+call: Callable[..., Any] = functools.partial(_host.call, ndarray)
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:

@@ -20,8 +20,7 @@ def _lenient(assertion: Callable, tolerances: Callable | None = None) -> Callabl
 
     @functools.wraps(assertion, ("__name__", "__qualname__", "__doc__"), ())
     def compare(*args: Any, strides_check: bool = False, **kwargs: Any) -> object:
-        if len(args) < 2:
-            args += tuple(kwargs.pop(n) for n in ("actual", "desired", *"xyab") if n in kwargs)
+        args += tuple(kwargs.pop(n) for n in ("actual", "desired", *"xyab") if n in kwargs)
         actual, desired, *rest = args
         (first, first_is_new), (second, second_is_new) = _fetch(actual), _fetch(desired)
         from_empty = first_is_new, second_is_new

@@ -57,7 +57,7 @@ class Device:
         known = {}
         with self:
             for name, attribute in runtime._ATTRIBUTES.items():
-                with contextlib.suppress(runtime.CUDARuntimeError):  # newer than the driver
+                with contextlib.suppress(runtime.CUDARuntimeError, ValueError):  # it is too new
                     value = runtime.deviceGetAttribute(attribute, self.id)
                     known[name.removeprefix("cudaDevAttr")] = value
         return known

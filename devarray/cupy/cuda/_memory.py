@@ -170,10 +170,8 @@ class MemoryPool:
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         """Refuse to hold more than this of the current device's memory. 0 means no limit."""
-        if size is not None and fraction is not None:
-            raise ValueError("size and fraction cannot be specified at one time")
-        if (size or 0) < 0 or not 0 <= (fraction or 0) <= 1:
-            raise ValueError(f"memory limit out of range: {size or fraction}")
+        if None not in (size, fraction) or (size or 0) < 0 or not 0 <= (fraction or 0) <= 1:
+            raise ValueError("memory limit out of range; pass either bytes or a fraction up to 1")
         self._limits.pop(current_ordinal(), None)
         if limit := int(fraction * runtime.memGetInfo()[1] if fraction else size or 0):
             self._limits[current_ordinal()] = limit

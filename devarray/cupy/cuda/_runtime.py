@@ -107,8 +107,6 @@ def getDeviceProperties(device: int) -> dict[str, int | bytes]:
 
 def deviceGetAttribute(attrib: int, device: int) -> int:
     """The value of one of the `cudaDevAttr` constants."""
-    if attrib not in list(cu.CUdevice_attribute):
-        raise _error(cu.CUresult.CUDA_ERROR_INVALID_VALUE, f"there is no attribute {attrib}")
     return _call(cu.cuDeviceGetAttribute, cu.CUdevice_attribute(attrib), device)
 
 

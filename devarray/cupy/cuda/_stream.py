@@ -81,14 +81,13 @@ class Stream:
         priority: int | None = None,
     ) -> None:
         self.ptr, self.device_id = runtime.streamPerThread if ptds and not null else 0, -1
-        self._owner: object = None
         if not (null or ptds):
             if priority is not None:  # the runtime clamps it, and cuda.core would refuse it
                 with _extend.in_context():
                     _, lowest, highest = cu.cuCtxGetStreamPriorityRange()
                 priority = max(highest, min(priority, lowest))
-            self._owner = made = _extend.new_stream(nonblocking=non_blocking, priority=priority)
-            self.ptr, self.device_id = stream_handle(made), current_ordinal()
+            self._owner: Any = _extend.new_stream(nonblocking=non_blocking, priority=priority)
+            self.ptr, self.device_id = stream_handle(self._owner), current_ordinal()
 
     @classmethod
     def from_external(cls, obj: StreamLike) -> "Stream":
