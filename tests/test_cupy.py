@@ -294,7 +294,7 @@ FORGOTTEN = """
     xp.extract(a > 1, h); xp.broadcast_to(h, (2, 3)); xp.ascontiguousarray(h); xp.array([a, h]);
     xp.full(3, h); xp.full_like(a, h); xp.copyto(a, h); xp.copyto(a, 1, where=h); xp.add(a, a, h);
     xp.sum(xp.eye(3), 0, out=h); xp.add.at(h, [0], 1); xp.random.shuffle(h); a[:] = h; a[...] = h;
-    a.real = h; a.fill(h); xp.add.reduceat(h, [0])
+    a.real = h; a.fill(h); xp.add.reduceat(h, [0]); xp.average([a, h]); xp.tril((h, a))
 """
 
 
@@ -308,7 +308,8 @@ def test_a_forgotten_upload_is_refused(cp, statement):
 
 
 TAKEN_FROM_THE_HOST = """
-    xp.hstack([a, h]); xp.append(a, h); xp.einsum("i,i", a, h); xp.allclose(a, h); xp.diff(h);
+    xp.hstack([a, h]); xp.vstack((a, h)); xp.dstack([h, a]); xp.average([h, h]);
+    xp.append(a, h); xp.einsum("i,i", a, h); xp.allclose(a, h); xp.diff(h);
     xp.average(a, weights=h); xp.tile(h, 2); xp.atleast_2d(h); xp.zeros_like(h); xp.add.outer(a, h);
     xp.take(a, i); a[i]; a.compress(h > 1); xp.extract(h > 1, a); xp.pad(a, [1, 2]);
     xp.delete(a, i); xp.tensordot(a, a, ([0], [0])); a < h[0, ...]; h[0] < a; h[0] * a;

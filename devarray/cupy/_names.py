@@ -1,10 +1,11 @@
 """The names that CuPy shares with NumPy, and which arguments of each must be on the device."""
 
 # ruff: noqa: SIM905
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+
+from devarray import DeviceArray
 
 __tracebackhide__ = True
 AS_THEY_ARE = """
@@ -83,12 +84,15 @@ def check_call(name: str, operands: slice, args: tuple, kwargs: dict[str, Any]) 
     if "where" in kwargs and name != "copyto":
         raise TypeError(f"{name} takes no where=, as in CuPy; use cp.where() or index with a mask")
     # A list that is passed by name, or as repeats, may be an option. An array never is.
-    plain = 1 if name == "repeat" else len(args)
-    later = [x for x in (*args[plain:], *kwargs.values()) if getattr(x, "ndim", 0)]
-    require_on_device(name, [*[*args[:plain], *later][operands], kwargs.get("out")])
+    plain = args[:1] if name == "repeat" else args
+    later = [x for x in (*args[len(plain) :], *kwargs.values()) if getattr(x, "ndim", 0)]
+    # CuPy makes one array of a list that starts a call, but for hstack and its kin.
+    rows = args[0] if args and type(args[0]) in (list, tuple) and "stack" not in name else ()
+    mixed = [rows] if any(isinstance(row, DeviceArray) and row.ndim for row in rows) else []
+    require_on_device(name, [*[*plain, *later][operands], *mixed, kwargs.get("out")])
 
 
-def require_on_device(name: str, operands: Iterable[object]) -> None:
+def require_on_device(name: str, operands: list | tuple | range) -> None:
     """Refuse a NumPy array or a sequence of numbers, alone or in a sequence."""
     for operand in operands:
         parts = operand if isinstance(operand, list | tuple | range) else ()

@@ -318,8 +318,7 @@ def _dense_order(a: DeviceArray | np.ndarray, order: str) -> str:
     """'C' or 'F'; '' where 'K' means neither."""
     if order in "CF":
         return order
-    flags = a.flags
-    return "C" if flags.c_contiguous else "F" if flags.f_contiguous else "C" * (order == "A")
+    return "C" if a.flags.c_contiguous else "F" if a.flags.f_contiguous else "C" * (order == "A")
 
 
 def _reading_order(a: ndarray, order: str) -> Sequence[int]:
