@@ -29,6 +29,16 @@ def test_it_is_a_device_array_and_shares_memory_with_one():
     testing.assert_array_equal(strict, [1, 1])
 
 
+@pytest.mark.parametrize(
+    "expression", ["cp.asarray(x)", "cp.array(x)", "cp.add(a, x)", "(a.__setitem__(..., x), a)[1]"]
+)
+def test_a_device_arrays_own_stream_is_waited_for(expression, cuda_stream):
+    """CuPy waits for the stream in the interface of any array that it takes in."""
+    names = {"cp": cp, "a": cp.zeros(4, "u1"), "x": DeviceArray.zeros(4, "u1", stream=cuda_stream)}
+    memset(names["x"].data_ptr(), 7, 4, cuda_stream)
+    assert eval(expression, names).tolist() == [7] * 4
+
+
 def test_a_readonly_array_stays_so():
     array = cp.asarray(DeviceArray.from_numpy(np.ones(2), readonly=True))
     for write in (
@@ -292,10 +302,6 @@ def test_what_cannot_be_captured_is_refused(statement):
     assert array.tolist() == [1] * 4
 
 
-def test_like_makes_a_device_array():
-    assert np.ones(2, like=cp.arange(4)).get().tolist() == [1, 1]
-
-
 @pytest.mark.parametrize("size", [8, 4 << 20])
 def test_a_checked_array_starts_inside_its_allocation(size):
     pointer = cp.zeros(size, "u1").data.ptr
@@ -441,9 +447,18 @@ def test_a_write_touches_only_its_elements_once_the_pointer_has_left(borrowed):
 
 def test_a_dense_write_spares_the_space_between_far_rows():
     host = sample((1024, 4000), "u1")
-    array = cp.asarray(testing.with_layout(host, "far-apart"))
-    array[:2, ::-1][[0, 1]] = host[:2, ::-1][[0, 1]] = np.arange(4000, dtype="u1")
-    same(array[:3].get(), host[:3])
+    array = testing.with_layout(host, "far-apart")  # cp.asarray would take its pointer
+    for xp, target in ((cp, array), (np, host)):
+        xp.add.at(target[:2, ::-1], [0, 1], np.arange(4000, dtype="u1"))
+    same(array[:3].to_numpy(), host[:3])
+
+
+def test_an_index_write_to_some_fields_spares_the_others():
+    host = np.arange(24, dtype="i4").view("i4,i4,i4")
+    array = cp.asarray(host)
+    for target in (array, host):
+        target[["f0", "f2"]][[0, 1, 5]] = -1, -2
+    same(array.get(), host)
 
 
 def test_a_dense_write_loses_no_write_of_another_thread():

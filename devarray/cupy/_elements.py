@@ -104,9 +104,7 @@ def in_range(indices: ArrayLike, length: int, mode: str) -> np.ndarray:
 
 
 def _as_array(item: Any) -> Any:
-    if isinstance(item, bool | np.bool_):
-        return np.asarray(item)
-    if isinstance(item, list | tuple | range):
+    if isinstance(item, bool | np.bool_ | list | tuple | range):
         array = np.asarray(item)
         return array if array.size else array.astype(np.int64)
     return item
@@ -114,14 +112,6 @@ def _as_array(item: Any) -> Any:
 
 def _kind(item: object) -> str:
     return item.dtype.kind if isinstance(item, np.ndarray) else "-"
-
-
-def read(a: DeviceArray, selection: Selection) -> np.ndarray:
-    """Download the selected elements."""
-    values = np.empty(math.prod(selection.shape), a.dtype)
-    for part, offsets in parts(selection):
-        values[part] = read_at(a, offsets)
-    return values.reshape(selection.shape)
 
 
 def write(a: DeviceArray, selection: Selection, values: np.ndarray) -> None:
@@ -175,13 +165,7 @@ def write_at(a: DeviceArray, offsets: np.ndarray, values: np.ndarray) -> None:
     span = int(offsets.max()) + a.itemsize - low
     if len(steps) > 1 and abs(steps[0]) >= a.itemsize and (steps == steps[0]).all():
         _extend.write(_spaced(a, int(offsets[0]), values.shape, (int(steps[0]),)), values, turn(a))
-    elif _extend.has_shared_padding(a):
-        for name in a.dtype.names or ():
-            field = DeviceArray.__getitem__(a, name)
-            inner = np.arange(math.prod(a.dtype[name].shape)) * field.itemsize
-            if inner.size:
-                write_at(field, (offsets[:, None] + inner).ravel(), values[name].ravel())
-    elif not 0 < a.itemsize <= _LARGEST_ELEMENT:
+    elif _extend.has_shared_padding(a) or not 0 < a.itemsize <= _LARGEST_ELEMENT:
         for index, offset in enumerate(offsets.tolist()):
             _extend.write(_spaced(a, offset), values[index, ...], turn(a))
     elif span <= _NEAR * len(offsets) and _extend.is_private(a):

@@ -20,8 +20,7 @@ def _lenient(assertion: Callable, tolerances: Callable | None = None) -> Callabl
 
     @functools.wraps(assertion, ("__name__", "__qualname__", "__doc__"), ())
     def compare(*args: Any, strides_check: bool = False, **kwargs: Any) -> object:
-        if len(args) < 2:
-            args += tuple(kwargs.pop(n) for n in ("actual", "desired", *"xyab") if n in kwargs)
+        args += tuple(kwargs.pop(n) for n in ("actual", "desired", *"xyab") if n in kwargs)
         actual, desired, *rest = args
         (first, first_is_new), (second, second_is_new) = _fetch(actual), _fetch(desired)
         from_empty = first_is_new, second_is_new
@@ -95,9 +94,13 @@ def _shaped(counts: np.ndarray, xp: Any, dtype: Any, order: str) -> Any:
 
 
 def shaped_random(
-    shape: Any, xp: Any = None, dtype: Any = np.float32, scale: float = 10, seed: int = 0,
+    shape: Any,
+    xp: Any = None,
+    dtype: Any = np.float32,
+    scale: float = 10,
+    seed: int = 0,
     order: str = "C",
-) -> Any:  # fmt: skip
+) -> Any:
     """Values from 0 up to `scale`. NumPy draws them in CuPy too, so they are the same there."""
     state, kind = np.random.RandomState(seed), np.dtype(dtype).kind
     values = state.randint(2, size=shape) if kind == "b" else state.rand(*shape) * scale

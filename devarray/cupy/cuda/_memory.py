@@ -170,10 +170,8 @@ class MemoryPool:
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         """Refuse to hold more than this of the current device's memory. 0 means no limit."""
-        if size is not None and fraction is not None:
-            raise ValueError("size and fraction cannot be specified at one time")
-        if (size or 0) < 0 or not 0 <= (fraction or 0) <= 1:
-            raise ValueError(f"memory limit out of range: {size or fraction}")
+        if None not in (size, fraction) or (size or 0) < 0 or not 0 <= (fraction or 0) <= 1:
+            raise ValueError("memory limit out of range; pass either bytes or a fraction up to 1")
         self._limits.pop(current_ordinal(), None)
         if limit := int(fraction * runtime.memGetInfo()[1] if fraction else size or 0):
             self._limits[current_ordinal()] = limit
@@ -188,7 +186,10 @@ class MemoryPool:
 
     def used_bytes(self) -> int:
         """What is in use on the current device, in units of 512 bytes."""
-        return sum(map(_rounded, self._sizes(_extend.live_sizes())))
+        sizes = _extend.live_sizes()  # the default pool's arrays take their memory from the core
+        if self is not _default_pool:
+            sizes = [mem.size for mem in self._given if mem.device_id == current_ordinal()]
+        return sum(map(_rounded, sizes))
 
     total_bytes = used_bytes
 
@@ -198,24 +199,14 @@ class MemoryPool:
 
     n_free_blocks = free_bytes
 
-    def _sizes(self, live: list[int]) -> list[int]:
-        return [mem.size for mem in self._given if mem.device_id == current_ordinal()]
-
     def _require_room(self, size: int) -> None:
-        if limit := self.get_limit():
+        if self._limits and (limit := self.get_limit()):
             others = self.used_bytes()
             if size and others + _rounded(size) > limit:
                 raise OutOfMemoryError(
                     f"Out of memory allocating {_rounded(size):,} bytes (allocated so far: "
                     f"{others:,} bytes, limit set to: {limit:,} bytes)"
                 )
-
-
-class _DefaultPool(MemoryPool):
-    """It counts all that devarray has made, as arrays take their memory from the core."""
-
-    def _sizes(self, live: list[int]) -> list[int]:
-        return live
 
 
 def _rounded(size: int) -> int:
@@ -249,7 +240,7 @@ class _Choice(threading.local):
     allocator: Allocator | None = None  # this thread's, from using_allocator()
 
 
-_default_pool = _DefaultPool()
+_default_pool = MemoryPool()
 _allocator: Allocator = _default_pool.malloc
 _choice = _Choice()
 

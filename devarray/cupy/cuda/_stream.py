@@ -29,7 +29,8 @@ _current = _Current()
 
 def get_current_stream(device_id: int = -1) -> "Stream":
     """This thread's stream for a device, by default the current one."""
-    ordinal = current_ordinal() if device_id == -1 else device_id
+    # Asking for the device costs two driver calls, and matters only once a stream is chosen.
+    ordinal = current_ordinal() if device_id == -1 and _current.streams else device_id
     return _current.streams.get(ordinal, Stream.ptds if _PER_THREAD else Stream.null)
 
 
@@ -73,18 +74,20 @@ class Stream:
     _captured: list[object] | None = None  # during our capture, what its graph must keep alive
 
     def __init__(
-        self, null: bool = False, non_blocking: bool = False, ptds: bool = False,
+        self,
+        null: bool = False,
+        non_blocking: bool = False,
+        ptds: bool = False,
         priority: int | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.ptr, self.device_id = runtime.streamPerThread if ptds and not null else 0, -1
-        self._owner: object = None
         if not (null or ptds):
             if priority is not None:  # the runtime clamps it, and cuda.core would refuse it
                 with _extend.in_context():
                     _, lowest, highest = cu.cuCtxGetStreamPriorityRange()
                 priority = max(highest, min(priority, lowest))
-            self._owner = made = _extend.new_stream(nonblocking=non_blocking, priority=priority)
-            self.ptr, self.device_id = stream_handle(made), current_ordinal()
+            self._owner: Any = _extend.new_stream(nonblocking=non_blocking, priority=priority)
+            self.ptr, self.device_id = stream_handle(self._owner), current_ordinal()
 
     @classmethod
     def from_external(cls, obj: StreamLike) -> "Stream":
