@@ -7,7 +7,7 @@ import pickle
 import queue
 import tracemalloc
 import types
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -468,6 +468,26 @@ def test_a_dense_write_loses_no_write_of_another_thread():
         while not counting.done():
             array[[0, 3]] = 7
     assert array.tolist() == [7, 100, 0, 7]
+
+
+def test_a_dense_write_loses_no_write_through_a_first_pointer(cuda_stream, monkeypatch):
+    array, download, kernels = cp.zeros(4, "u1"), DeviceArray.to_numpy, []
+
+    def kernel():
+        cuda_stream.device.set_current()
+        memset(array.data_ptr() + 1, 9, 1, cuda_stream)
+        cuda_stream.sync()
+
+    def download_and_let_it_try(*arguments, **options):
+        host = download(*arguments, **options)
+        kernels.append(pool.submit(kernel))
+        wait(kernels, timeout=0.1)
+        return host
+
+    with ThreadPoolExecutor(1) as pool, monkeypatch.context() as patch:
+        patch.setattr(DeviceArray, "to_numpy", download_and_let_it_try)
+        array[[0, 3]] = 7
+    assert array.tolist() == [7, 9, 0, 7]
 
 
 @pytest.mark.parametrize("exported", [False, True])

@@ -260,37 +260,38 @@ def test_close_waits_for_work_that_was_queued_before_it(size, cuda_any_stream):
 # Memory that is held back
 
 
-@pytest.mark.parametrize(
-    "scratch",
-    [
-        "make(4 << 20).close()",
-        "make(4 << 20).to_numpy()",
-        "make(4 << 20).to_numpy(stream=stream)",
-        "make(20 << 20).close()",
-        "make(13 << 20); make(1).to_numpy()",
-        "[make(2 << 20) for _ in range(3)]",
-    ],
-)
-def test_the_latest_drops_survive_a_full_quarantine(scratch):
-    script = f"""
+def test_the_latest_drops_survive_a_full_quarantine():
+    script = """
+        import itertools
+
         def make(size, value=2):
             array = DeviceArray.full(size, value, "u1")
             array.data_ptr()
             return array
 
+        scratches = [
+            lambda: make(4 << 20).close(),
+            lambda: make(4 << 20).to_numpy(),
+            lambda: make(4 << 20).to_numpy(stream=stream),
+            lambda: make(20 << 20).close(),
+            lambda: (make(13 << 20).size, make(1).to_numpy()),
+            lambda: [make(2 << 20) for _ in range(3)],
+        ]
+
         def b():
-            {scratch}
+            scratches[number]()
             return make(200_000, 0)
 
         def f(source, result):
             memcpy(result, source, 200_000, stream)
             return peek(result, 200_000, stream)
 
-        for level in range(12, 19):
+        for number, level in itertools.product(range(len(scratches)), range(12, 19)):
             devarray.check()
             for _ in range(level):
                 make(1 << 20)
-            assert f(make(200_000, 1).data_ptr(), b().data_ptr()) == b"\\1" * 200_000, level
+            result = f(make(200_000, 1).data_ptr(), b().data_ptr())
+            assert result == b"\\1" * 200_000, (number, level)
     """
     on_a_small_device(script)
 
@@ -510,13 +511,13 @@ def interrupt_at_each_point(transfer, size, stream):
     assert count > 20
 
 
-@pytest.mark.parametrize("transfer", ["read", "read one", "write", "check"])
-def test_ctrl_c_at_any_point_of_a_transfer_ends_its_copies(transfer):
-    script = f"""
+def test_ctrl_c_at_any_point_of_a_transfer_ends_its_copies():
+    script = """
         from test_ownership import interrupt_at_each_point
         Device().set_current()
-        for size in (100, 300_000):
-            interrupt_at_each_point("{transfer}", size, Device().create_stream())
+        for transfer in ("read", "read one", "write", "check"):
+            for size in (100, 300_000):
+                interrupt_at_each_point(transfer, size, Device().create_stream())
     """
     assert run_python(script) == ""
 

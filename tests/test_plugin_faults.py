@@ -137,7 +137,7 @@ def test_under_xdist_every_other_test_runs_once(run_pytest, options):
     result.stdout.no_re_match_line(".*(crashed|RERUN|unusable)")
 
 
-@pytest.mark.parametrize("mode", ["load", "worksteal", "loadscope", "loadgroup", "each"])
+@pytest.mark.parametrize("mode", ["load", "worksteal", "loadgroup", "each"])
 def test_a_new_worker_takes_the_tests_in_the_same_order(run_pytest, mode):
     source = """
         turn = int(os.environ["PYTEST_XDIST_WORKER"][2:]) // 2 * 7

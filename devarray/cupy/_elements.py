@@ -15,6 +15,8 @@ from devarray.cupy.cuda._stream import turn
 __tracebackhide__ = True
 # Kernels on one stream run in turn, so no write may fall between another's download and upload.
 WRITING = threading.RLock()
+# Nor may an array's first pointer leave while a span of it is rewritten.
+REWRITING = threading.RLock()
 # Elements this close move in one copy, with what lies between them.
 _NEAR = 2 << 10
 _WINDOW = _LARGEST_ELEMENT = _extend.LARGEST_RANGE // 2
@@ -161,22 +163,30 @@ def read_at(a: DeviceArray, offsets: np.ndarray) -> np.ndarray:
 
 def write_at(a: DeviceArray, offsets: np.ndarray, values: np.ndarray) -> None:
     """Change the elements at these offsets, and no other that a kernel may be writing."""
-    steps, low = np.diff(offsets), int(offsets.min())
-    span = int(offsets.max()) + a.itemsize - low
+    steps = np.diff(offsets)
     if len(steps) > 1 and abs(steps[0]) >= a.itemsize and (steps == steps[0]).all():
         _extend.write(_spaced(a, int(offsets[0]), values.shape, (int(steps[0]),)), values, turn(a))
     elif _extend.has_shared_padding(a) or not 0 < a.itemsize <= _LARGEST_ELEMENT:
         for index, offset in enumerate(offsets.tolist()):
             _extend.write(_spaced(a, offset), values[index, ...], turn(a))
-    elif span <= _NEAR * len(offsets) and _extend.is_private(a):
+    elif not _rewrite_span(a, offsets, values):
+        addresses, positions = np.unique(_extend.address_of(a) + offsets[::-1], return_index=True)
+        data = values.view((np.void, a.itemsize))[::-1][positions].view(np.uint8)
+        _extend.scatter(a, _runs(addresses, a.itemsize, 0)[1], data.data, turn(a))
+
+
+def _rewrite_span(a: DeviceArray, offsets: np.ndarray, values: np.ndarray) -> bool:
+    """Read, change and write back all between dense offsets, if no kernel can be using `a`."""
+    low = int(offsets.min())
+    span = int(offsets.max()) + a.itemsize - low
+    with REWRITING:
+        if span > _NEAR * len(offsets) or not _extend.is_private(a):
+            return False
         around = _spaced(a, low, (span,), (1,), np.dtype(np.uint8))
         data = around.to_numpy(stream=turn(a))
         _at_each_byte(a, data.data)[offsets - low] = values.view((np.void, a.itemsize))
         _extend.write(around, data, turn(a))
-    else:
-        addresses, positions = np.unique(_extend.address_of(a) + offsets[::-1], return_index=True)
-        data = values.view((np.void, a.itemsize))[::-1][positions].view(np.uint8)
-        _extend.scatter(a, _runs(addresses, a.itemsize, 0)[1], data.data, turn(a))
+    return True
 
 
 def _at_each_byte(a: DeviceArray, data: memoryview) -> np.ndarray:

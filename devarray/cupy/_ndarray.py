@@ -166,6 +166,11 @@ class ndarray(NDArrayOperatorsMixin, DeviceArray):
         doc="The length of each axis. Setting it reshapes in place.",
     )
 
+    def data_ptr(self) -> int:
+        """The address of the first element."""
+        with _elements.REWRITING:
+            return super().data_ptr()
+
     def _export_stream(self) -> int:
         # CuPy's arrays belong to no stream, so exports name the current one.
         return _stream.get_current_stream(self.device.id).ptr or _stream._DEFAULT_HANDLE
