@@ -35,11 +35,11 @@ _levels_lock = threading.RLock()
 
 def checks() -> str:
     """The check level that new arrays get."""
-    return _settings.policy.checks
+    return _settings.checks
 
 
 def set_checks(level: str) -> None:
-    _settings.policy = _settings.policy._replace(checks=level)
+    _settings.checks = level
 
 
 @contextlib.contextmanager
@@ -65,8 +65,7 @@ def checks_at(level: str | None) -> Iterator[None]:
 
 def attribute_to(test: str | None) -> str | None:
     """Say which test new arrays belong to, and return the previous one."""
-    level, previous = _settings.policy
-    _settings.policy = _settings.Policy(level, test)
+    previous, _settings.test = _settings.test, test
     return previous
 
 

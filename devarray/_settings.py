@@ -2,19 +2,10 @@
 
 import os
 from collections.abc import Callable
-from typing import NamedTuple
 
 from devarray._errors import MemoryCheckError
 
 OFF, ON, STRICT, STRICT_START = CHECK_LEVELS = ("off", "on", "strict", "strict-start")
-
-
-class Policy(NamedTuple):
-    """How new arrays are made."""
-
-    checks: str
-    # The test that is running; None outside tests and inside wider-scoped fixtures.
-    test: str | None = None
 
 
 def parse_checks(text: str, source: str) -> str:
@@ -34,7 +25,11 @@ def simulated_devices() -> int:
     return int(text)
 
 
-policy = Policy(parse_checks(os.environ.get("DEVARRAY_CHECKS") or ON, "DEVARRAY_CHECKS"))
+# The level of new arrays.
+checks = parse_checks(os.environ.get("DEVARRAY_CHECKS") or ON, "DEVARRAY_CHECKS")
+
+# The test that is running; None outside tests and inside wider-scoped fixtures.
+test: str | None = None
 
 # Told of each finding as it is raised.
 listener: Callable[[MemoryCheckError], None] | None = None

@@ -113,7 +113,7 @@ class Plan:
 def dense_plan(shape: Integers, dtype: np.dtype, order: str) -> Plan:
     """The plan of an ordinary new array."""
     # By identity too, as equal dtypes may differ in alignment or metadata.
-    return _dense_plan(shape, dtype, id(dtype), order, _settings.policy.checks)
+    return _dense_plan(shape, dtype, id(dtype), order, _settings.checks)
 
 
 @functools.lru_cache(1024)

@@ -164,7 +164,7 @@ class Heap:
         # The callback is C code and only queues, so it is safe on any thread and in any capture.
         block.lease = ref = LeaseRef(lease, self._quarantine.dropped.append)
         ref.block = block
-        block.stream, block.origin, block.test = stream, origin, _settings.policy.test
+        block.stream, block.origin, block.test = stream, origin, _settings.test
         self._blocks[block.base if block.plan.has_guards else block] = block
         if block.test:
             if block.test != self._test:

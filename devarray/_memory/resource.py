@@ -40,7 +40,7 @@ class CheckedMemoryResource(MemoryResource):  # type: ignore[misc]
         if (size := operator.index(size)) < 0:
             raise ValueError(f"size is {size}; pass 0 or more")
         own, heap = self._stream, heaps[self._stream.gpu]
-        plan = Plan(dense((size,), BYTE, "C"), _settings.policy.checks, Alignment.FULL)
+        plan = Plan(dense((size,), BYTE, "C"), _settings.checks, Alignment.FULL)
         values = None if plan.checks == _settings.OFF else UNTYPED_POISON
         block, lease = heap.allocate(plan, values, own, callers_origin(1))
         heap.export(block, own)

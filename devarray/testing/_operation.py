@@ -196,18 +196,18 @@ def _sample(reference: Callable[..., Any], inputs: Callable[[int], Any], size: i
     except Exception as error:
         return f"the reference raised {type(error).__name__}: {error}"
     answers = answer if isinstance(answer, tuple) else [answer]
-    expected = tuple(_own_copy(np.asarray(each), "reference") for each in answers)
-    if not any(order_of(value) == "F" for value in given if isinstance(value, np.ndarray)):
-        expected = tuple(each.copy("C") for each in expected)  # NumPy's order may be an accident
+    has_f_input = any(order_of(value) == "F" for value in given if isinstance(value, np.ndarray))
+    order = None if has_f_input else "C"  # NumPy's own order may be an accident
+    expected = tuple(_own_copy(np.asarray(each), "reference", order) for each in answers)
     if not expected or any(array.dtype.hasobject for array in expected):
         raise TypeError(f"reference gave {answer!r}; return an array or a tuple of arrays")
     return Sample(size, given, expected)
 
 
-def _own_copy(value: Any, caller: str) -> Any:
-    return (
-        host_array(value, caller).copy(order_of(value)) if isinstance(value, np.ndarray) else value
-    )
+def _own_copy(value: Any, caller: str, order: Any = None) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    return host_array(value, caller).copy(order or order_of(value))
 
 
 def _nbytes(sample: Sample) -> list[int]:
